@@ -19,6 +19,7 @@ from jaxntp.config import Config
 from jaxntp.kernels import flash_attention
 from jaxntp.model.huggingface_config import to_settings
 from jaxntp.model.huggingface_weights import to_tensors
+from jaxntp.training.cores import use_cores
 from jaxntp.training.hardware import choose_execution, choose_microbatch
 from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.step import TrainState, init_state, make_step
@@ -30,6 +31,7 @@ def device() -> dict[str, str]:
 
 def default_step(config: Config) -> tuple[jax.stages.Wrapped, Mesh]:
     """The step that `jaxntp train` would choose here."""
+    use_cores(config)
     mesh = build_mesh(config.mesh, config.model)
     execution = choose_execution(config.model, config.data.seq_len, mesh)
     return make_step(config, execution, microbatch=choose_microbatch(config, execution), rows=ROWS), mesh

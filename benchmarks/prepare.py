@@ -27,9 +27,9 @@ from typing import Any
 
 from jaxntp.config import DataConfig
 from jaxntp.data import load_tokenizer
-from jaxntp.data.machine import cores
 from jaxntp.data.preparing import prepare
 from jaxntp.data.sources import Text
+from jaxntp.machine import cores
 
 BARE_BATCH_CHARACTERS = 4_000_000
 MOST_MEGABYTES, MOST_MEMORY_GROWTH, MOST_SLOWDOWN, LEAST_RATIO = 1000, 1.25, 1.25, 0.8

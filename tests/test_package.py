@@ -44,7 +44,7 @@ def test_an_install_from_a_git_url_has_every_file_and_finds_its_presets_from_any
         name for name in tracked.decode().split() if not (site / name.replace("configs", "jaxntp_presets")).exists()
     ]
     assert missing == []
-    program = "from jaxntp.config import loading as l; print(l._PRESETS, l.load_config('minintp-9').model.layers)"
+    program = "from jaxntp.config import loading as l; print(l.PRESETS, l.load_config('minintp-9').model.layers)"
     environment = os.environ | {"PYTHONPATH": str(site)}
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True)
     assert printed.split() == [str(site / "jaxntp_presets"), "24"]

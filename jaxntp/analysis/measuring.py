@@ -20,6 +20,7 @@ from jaxntp.errors import UserError
 from jaxntp.model.decoder import count_params
 from jaxntp.model.weight_norms import head_norm, layer_weight_norms
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.training.evaluation import in_batches
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def measure(model: LanguageModel, rows: data.Rows, sample_rows: int | None = Non
     _log.info("measuring attention logits on %d of %d rows", len(chosen), len(rows))
     max_logits, floors, tokens = np.zeros(config.layers), np.full((config.layers, 2), np.inf), 0
     size = min(len(chosen), max(1, _PASS_TOKENS // rows.length))
-    for indices in np.pad(chosen, (0, -len(chosen) % size), constant_values=-1).reshape(-1, size):
+    for indices in in_batches(chosen, size):
         batch = rows.take(indices)
         logits, least = jax.device_get(logits_and_floors(params, config, batch))
         max_logits, floors = np.maximum(max_logits, logits), np.minimum(floors, least)

@@ -6,8 +6,8 @@ import importlib.metadata
 import os
 from typing import NamedTuple
 
-from jaxntp.cache import cache_folder
 from jaxntp.errors import UserError
+from jaxntp.machine import cache_folder
 from jaxntp.training.accelerators import ACCELERATORS
 
 

@@ -11,10 +11,8 @@ from typing import Any
 
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from jaxntp.cli.output import stderr
+from jaxntp.cli.output import SECONDS_BETWEEN_LINES, stderr
 from jaxntp.config.data import READER_KEYS, DataConfig, Format, TextUnit
-
-_SECONDS_BETWEEN_LINES = 15
 
 
 def add_reader_flags(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +46,7 @@ class PreparingBar(contextlib.ExitStack):
     def __call__(self, stage: str, done: int, total: int) -> None:
         if stderr.is_terminal:
             self._draw(stage, done, total)
-        elif time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:
+        elif time.monotonic() - self._printed >= SECONDS_BETWEEN_LINES:
             stderr.print(f"{stage}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
             self._printed = time.monotonic()
 

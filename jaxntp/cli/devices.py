@@ -7,8 +7,8 @@ import logging
 import os
 import sys
 
-from jaxntp.cache import cache_folder
 from jaxntp.config.checks import require
+from jaxntp.machine import cache_folder
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,43 +13,58 @@ from typing import Any
 from jaxntp.cli.devices import add_cluster_flags, join_hosts, keep_compiled_programs
 from jaxntp.cli.output import add_json_flag, print_json, print_table, printable, stderr, stdout
 from jaxntp.config.loading import load_config, split_words
-from jaxntp.runs.folder import MAY_CHANGE
+from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("words", nargs="*", metavar="SETTING", help="a preset or FILE.yaml, then key=value overrides")
     parser.add_argument("--out", metavar="RUN", help="the run's folder or gs:// path (default: one under runs/)")
-    parser.add_argument("--data", action="append", metavar="SOURCE", help="the same as data.train; may be repeated")
+    add_data_flag(parser)
     add_json_flag(parser)
     add_cluster_flags(parser)
 
 
+def add_data_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", action="append", metavar="SOURCE", help="the same as data.train; may be repeated")
+
+
+def data_override(args: argparse.Namespace) -> list[str]:
+    return [f"data.train={json.dumps(args.data, ensure_ascii=False)}"] if args.data else []
+
+
 def run(args: argparse.Namespace) -> int:
     source, overrides = split_words(args.words)
-    if args.data:
-        overrides.append(f"data.train={json.dumps(args.data, ensure_ascii=False)}")
+    overrides += data_override(args)
     config = load_config(source, overrides)
     out = args.out or _default_folder(source, overrides)
 
+    import jax
+
     from jaxntp import hosts
     from jaxntp.cli.training_progress import ProgressBar
+    from jaxntp.study.report import write_after
+    from jaxntp.training.cores import use_cores
     from jaxntp.training.run import train
 
     join_hosts(args)
+    use_cores(config)
     keep_compiled_programs()
     with ProgressBar(out) as bar:
         model, step, summary, received = train(config, out, bar if hosts.is_first() else None)
     if summary is None:
         stderr.print(f"Stopped and saved at step {step}. The same command resumes.")
         return 128 + (received or signal.SIGTERM)
-    if hosts.is_first() and args.json:
-        print_json(summary)
-    elif hosts.is_first():
-        _print_summary(summary)
-        if summary["devices"]["hosts"] == 1:
-            stdout.print("A sample:", style="bold")
-            print(printable(model.sample(tokens=96)), end="\n\n")
-        stdout.print(f"The run is in {out}")
+    if not hosts.is_first():
+        return 0
+    (print_json if args.json else _print_summary)(summary)
+    # One host cannot run a model that lies on several.
+    sample = model.sample(tokens=96) if jax.process_count() == 1 else None
+    if sample is not None and not args.json:
+        stdout.print("A sample:", style="bold")
+        print(printable(sample), end="\n\n")
+    write_after(RunFolder.at(out), sample)
+    if not args.json:
+        stdout.print(f"The run is in {out}; open report.html there, or try `jaxntp certify`")
     return 0
 
 

@@ -9,19 +9,18 @@ import time
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from jaxntp.cli.corpus import PreparingBar, print_corpus
-from jaxntp.cli.output import stderr
+from jaxntp.cli.output import SECONDS_BETWEEN_LINES, stderr
 from jaxntp.model.decoder import count_params
 from jaxntp.training.inputs import Inputs
 from jaxntp.training.loop import Row
 from jaxntp.training.run import Watcher
 
-_SECONDS_BETWEEN_LINES = 15
-
 
 class ProgressBar(Watcher, contextlib.ExitStack):
-    def __init__(self, out: str) -> None:
+    def __init__(self, out: str, *, brief: bool = False) -> None:
+        """`brief` leaves out the corpus, and all evaluations but the last."""
         super().__init__()
-        self._out = out
+        self._out, self._brief = out, brief
         self.preparing = self._preparing = self.enter_context(PreparingBar())
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=stderr, refresh_per_second=2, disable=not stderr.is_terminal)
@@ -29,7 +28,8 @@ class ProgressBar(Watcher, contextlib.ExitStack):
 
     def started(self, inputs: Inputs, step: int) -> None:
         self._preparing.close()
-        print_corpus(inputs.corpus.record())
+        if not self._brief:
+            print_corpus(inputs.corpus.record())
         config = inputs.config
         self._steps = config.train.steps or 0
         stderr.print(
@@ -50,8 +50,8 @@ class ProgressBar(Watcher, contextlib.ExitStack):
             left = (self._steps - step) * (now - self._first[1]) / (step - self._first[0])
             status += f"  {tokens_per_second:,.0f} tokens/s  {datetime.timedelta(seconds=round(left))} left"
         self._bar.update(self._task, completed=step, description=status)
-        if not stderr.is_terminal and now - self._printed >= _SECONDS_BETWEEN_LINES:
+        if not stderr.is_terminal and now - self._printed >= SECONDS_BETWEEN_LINES:
             stderr.print(f"step {step}/{self._steps}  {status}")
             self._printed = now
-        if "eval/test_loss" in row:
+        if "eval/test_loss" in row and (step == self._steps or not self._brief):
             stderr.print(f"step {step}: train loss {row['eval/train_loss']:.4f}, test loss {row['eval/test_loss']:.4f}")

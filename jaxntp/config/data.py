@@ -31,6 +31,8 @@ class DataConfig:
     """The length at which both splits are scored. Unset: `seq_len`."""
     fraction: float = 1.0
     """The share of the training documents to use. Smaller shares are subsets of larger ones."""
+    max_documents: int | None = None
+    """At most this many documents in each split, taken before `fraction`. Unset: all."""
     packing: Packing = "pack"
     """`pack` fills rows with documents that cannot see each other; `truncate` keeps the start of one document a row."""
     test_share: float = 0.07
@@ -47,7 +49,7 @@ class DataConfig:
     """Leave out and count the records that cannot be read, instead of stopping at the first."""
 
     def __post_init__(self) -> None:
-        require_positive("data", self, "seq_len", "eval_len")
+        require_positive("data", self, "seq_len", "eval_len", "max_documents")
         require(0 < self.fraction <= 1, f"data.fraction is {self.fraction}; it must be above 0 and at most 1.")
         require(
             0 < self.test_share <= 0.5, f"data.test_share is {self.test_share}; it must be above 0 and at most 0.5."

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import importlib.resources
 import typing
 from collections.abc import Iterable, Sequence
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import yaml
@@ -18,7 +20,7 @@ from jaxntp.errors import UserError
 FORMAT_VERSION = 1
 """Of a run folder, and so of the `config.yaml` in it."""
 
-_PRESETS = importlib.resources.files("jaxntp_presets")
+PRESETS = importlib.resources.files("jaxntp_presets")
 _SECTIONS = typing.get_type_hints(Config)
 _TYPES = {
     f"{name}.{key}": hint for name, section in _SECTIONS.items() for key, hint in typing.get_type_hints(section).items()
@@ -26,14 +28,18 @@ _TYPES = {
 _RUN_LENGTH = ("train.steps", "train.epochs")
 
 
-def preset_names() -> list[str]:
-    return sorted(file.name.removesuffix(".yaml") for file in _PRESETS.iterdir() if file.name.endswith(".yaml"))
+def preset_names(folder: Traversable = PRESETS) -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in folder.iterdir() if file.name.endswith(".yaml"))
 
 
 def load_config(source: str | None = None, overrides: Sequence[str] = ()) -> Config:
     """The defaults, under the preset or YAML file `source`, under the `key=value` overrides."""
-    values = _read(source) if source is not None else {}
-    return _build(_overlay(values, dict(map(_parse_override, overrides))))
+    values = settings_of(read_yaml(source, PRESETS, "preset"), source) if source is not None else {}
+    return build_config(values, parse_overrides(overrides))
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    return dict(map(_parse_override, words))
 
 
 def split_words(words: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -48,13 +54,14 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
-def _read(source: str) -> dict[str, Any]:
-    """The dotted keys that a preset or file sets, over those of the preset that it `extends`."""
-    file = _PRESETS / f"{source}.yaml" if source in preset_names() else epath.Path(source)
+def read_yaml(source: str, presets: Traversable, kind: str) -> dict[str, Any]:
+    """The preset of that name among `presets`, or else the file."""
+    names = preset_names(presets)
+    file = presets / f"{source}.yaml" if source in names else epath.Path(source)
     if not (file.name.lower().endswith((".yaml", ".yml")) and file.is_file()):
         raise UserError(
-            f"{source!r} is neither a preset nor a .yaml file.{_suggest(source, preset_names())} "
-            f"The presets are {', '.join(preset_names())}; to train on text, give data.train=SOURCE."
+            f"{source!r} is neither a {kind} nor a .yaml file.{_suggest(source, names)} "
+            f"The {kind}s are {', '.join(names)}; to train on text, give data.train=SOURCE."
         )
     try:
         document = yaml.safe_load(file.read_bytes()) or {}
@@ -65,16 +72,21 @@ def _read(source: str) -> dict[str, Any]:
     version = document.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise UserError(f"{source} has format_version {version}; this jaxntp knows {FORMAT_VERSION}. Upgrade jaxntp.")
-    base = document.pop("extends", None)
+    return document
+
+
+def settings_of(document: dict[str, Any], source: str) -> dict[str, Any]:
+    """The dotted keys that a document sets, over those of the preset that it `extends`."""
+    base = document.get("extends")
     if base is not None and base not in preset_names():
         raise UserError(f"{source} extends {base!r}, which is not a preset.{_suggest(str(base), preset_names())}")
     values: dict[str, Any] = {}
     for name, section in document.items():
         if isinstance(section, dict):
             values |= {f"{name}.{key}": value for key, value in section.items()}
-        elif name not in _SECTIONS or section is not None:
+        elif name != "extends" and (name not in _SECTIONS or section is not None):
             values[str(name)] = section
-    return _overlay(_read(base) if base else {}, values)
+    return _overlay(settings_of(read_yaml(base, PRESETS, "preset"), base) if base else {}, values)
 
 
 def _overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
@@ -103,11 +115,12 @@ def _is_list(key: str) -> bool:
     return typing.get_origin(_TYPES.get(key)) is tuple
 
 
-def _build(values: dict[str, Any]) -> Config:
+def build_config(*layers: dict[str, Any]) -> Config:
+    """From dotted keys. A later layer overrides an earlier one."""
     import pydantic  # here, so that checkpoints and the GPU check work without it
 
     sections: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
-    for key, value in values.items():
+    for key, value in functools.reduce(_overlay, layers).items():
         if key not in _TYPES:
             raise UserError(f"Unknown config key {key!r}.{_suggest_key(key)} docs/config.md lists them all.")
         if _is_list(key) and not isinstance(value, list):

@@ -11,8 +11,8 @@ from typing import Any
 from etils import epath
 
 from jaxntp.config.data import READER_KEYS, DataConfig
+from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Progress
-from jaxntp.data.machine import digest_of
 from jaxntp.data.preparing import open_store, prepared_store
 from jaxntp.data.sources import absolute
 from jaxntp.data.splits import split

@@ -13,16 +13,16 @@ from typing import Any
 
 import filelock
 
-from jaxntp.cache import cache_folder
 from jaxntp.config.data import READER_KEYS, DataConfig
+from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Progress
-from jaxntp.data.machine import digest_of
 from jaxntp.data.sources import Text
 from jaxntp.data.store import ARRAY_FILES, FORMAT_VERSION, MANIFEST, UNFINISHED, DamagedStore, Store, holds_store
 from jaxntp.data.tokenizer import INFO_FILE, Fit, Tokenizer
 from jaxntp.data.tokenizer_training import tokenizer_part, train_tokenizer
 from jaxntp.data.writing import write_arrays
 from jaxntp.errors import UserError
+from jaxntp.machine import cache_folder
 
 _log = logging.getLogger(__name__)
 

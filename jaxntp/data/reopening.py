@@ -14,8 +14,8 @@ from etils import epath
 
 from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, copy_file
+from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.documents import Progress
-from jaxntp.data.machine import digest_of, file_digest
 from jaxntp.data.preparing import cache_entry, cached_store, open_store, store_key
 from jaxntp.data.sources import MissingSource
 from jaxntp.data.splits import split
@@ -55,7 +55,7 @@ def _found_store(
 ) -> Store:
     """The run's `train` or `test` store, from where `config` says that its text is."""
     wanted, recorded, places = record["stores"][name], record["sources"][name], getattr(config, name)
-    remedy = f"Put it back, or say where it is now with {'--data' if name == 'train' else 'data.test'}."
+    remedy = f"Put it back, or say where it is now with {'--data' if name == 'train' else 'data.test or --test-data'}."
     needs = (
         f"{run} needs its {name} data: the {wanted['documents']:,} documents with fingerprint "
         f"{wanted['fingerprint'][:12]} that were in {', '.join(recorded) or 'the standard library'}."

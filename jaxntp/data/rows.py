@@ -25,6 +25,8 @@ class _Segments(NamedTuple):
     """Where the first input of each is in the store."""
     sizes: np.ndarray
     """How many tokens each predicts."""
+    documents: np.ndarray
+    """The index of each one's document."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,14 +43,7 @@ class Rows:
 
     def take(self, indices: np.ndarray, /) -> Batch:
         """These rows, as NumPy arrays. Index -1 is a row of padding."""
-        indices = np.asarray(indices, np.int64)
-        if ((indices < -1) | (indices >= len(self))).any():
-            raise IndexError(f"Row indices must be from -1 to {len(self) - 1}.")
-        real = np.flatnonzero(indices >= 0)
-        counts, starts, sizes = self._segments(indices[real])
-        filled = np.zeros(len(indices), np.int64)
-        filled[real] = np.diff(sizes.cumsum()[counts.cumsum() - 1], prepend=0)
-        is_real = np.arange(self.length) < filled[:, None]
+        (counts, starts, sizes, _), is_real = self._layout(indices)
         positions = _count_up(sizes)
         places = starts.repeat(sizes) + positions
 
@@ -64,6 +59,23 @@ class Rows:
             "positions": laid_out(positions),
             "weights": is_real.astype(np.float32),
         }
+
+    def owners(self, indices: np.ndarray, /) -> np.ndarray:
+        """For each token of `take(indices)`, the index of its document, or -1 for padding."""
+        segments, is_real = self._layout(indices)
+        owners = np.full(is_real.shape, -1)
+        owners[is_real] = segments.documents.repeat(segments.sizes)
+        return owners
+
+    def _layout(self, indices: np.ndarray) -> tuple[_Segments, np.ndarray]:
+        """What fills these rows, and which of their places it fills."""
+        indices = np.asarray(indices, np.int64)
+        if ((indices < -1) | (indices >= len(self))).any():
+            raise IndexError(f"Row indices must be from -1 to {len(self) - 1}.")
+        real = np.flatnonzero(indices >= 0)
+        segments, filled = self._segments(indices[real]), np.zeros(len(indices), np.int64)
+        filled[real] = np.diff(segments.sizes.cumsum()[segments.counts.cumsum() - 1], prepend=0)
+        return segments, np.arange(self.length) < filled[:, None]
 
 
 def training_rows(documents: Documents, length: int, packing: Packing) -> Rows:
@@ -81,9 +93,8 @@ def training_rows(documents: Documents, length: int, packing: Packing) -> Rows:
         chosen = first.repeat(counts) + _count_up(counts)
         begins = ends[chosen] - (documents.lengths[chosen] - 1)
         cut = np.maximum(begins, low.repeat(counts))
-        return _Segments(
-            counts, documents.starts[chosen] + cut - begins, np.minimum(ends[chosen], high.repeat(counts)) - cut
-        )
+        sizes = np.minimum(ends[chosen], high.repeat(counts)) - cut
+        return _Segments(counts, documents.starts[chosen] + cut - begins, sizes, chosen)
 
     return Rows(length, total, -(-total // length), documents.ids, segments)
 
@@ -112,7 +123,8 @@ def scoring_rows(documents: Documents, length: int, packing: Packing) -> Rows:
         chosen[~is_rest] = np.searchsorted(whole_ends, rows[~shared], "right")
         window[:] = whole[chosen]
         window[~is_rest] += rows[~shared] - whole_ends[chosen[~is_rest]]
-        return _Segments(counts, documents.starts[chosen] + window * length, np.where(is_rest, rest[chosen], length))
+        sizes = np.where(is_rest, rest[chosen], length)
+        return _Segments(counts, documents.starts[chosen] + window * length, sizes, chosen)
 
     return Rows(length, documents.tokens - len(documents), whole_rows + len(bounds) - 1, documents.ids, segments)
 
@@ -126,7 +138,7 @@ def _truncated(documents: Documents, length: int) -> Rows:
     sizes = np.minimum(documents.lengths - 1, length)
 
     def segments(rows: np.ndarray) -> _Segments:
-        return _Segments(np.ones(len(rows), np.int64), documents.starts[rows], sizes[rows])
+        return _Segments(np.ones(len(rows), np.int64), documents.starts[rows], sizes[rows], rows)
 
     return Rows(length, int(sizes.sum(dtype=np.int64)), len(documents), documents.ids, segments)
 

@@ -13,13 +13,14 @@ from pathlib import Path
 
 from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data import tfds
+from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Cut, Document, Progress, make_document
 from jaxntp.data.files import File
-from jaxntp.data.machine import cores, digest_of
 from jaxntp.data.plain_text import FEW_FILES
 from jaxntp.data.records import SKIP_HINT, Bad, CutFile
 from jaxntp.data.store import holds_store
 from jaxntp.errors import UserError
+from jaxntp.machine import cores
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ class Text:
         """In the latest pass."""
         self.cut_files: set[int] = set()
         """The content hashes that files which were cut into pieces have as wholes."""
-        self.config = config if sources else DataConfig(documents="file")
+        unit = "file" if config.documents == "auto" else config.documents
+        self.config = config if sources else DataConfig(documents=unit)
         self._progress = progress or (lambda stage, done, total: None)
         self._parts = _parts(sources, config) if sources else _standard_library()
         self._size = sum(part.size for part in self._parts)

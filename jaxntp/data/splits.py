@@ -64,6 +64,7 @@ def split(store: Store, test_store: Store | None, tokenizer: Tokenizer, config: 
     origin: Origin = "not_fitted" if isinstance(tokenizer, ByteTokenizer) else "unknown"
     if fit:
         origin = "saw_test" if test_store and test_store.holds(fitted).any() else "held_out"
+    train, test = (part.select(slice(config.max_documents)) for part in (train, test))
     kept = math.ceil(fractions.Fraction(str(config.fraction)) * len(train))
     return Splits(train.select(slice(kept)), test, fitted, overlap, origin)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -82,15 +83,17 @@ def _prefix_bytes(tokenizer: Tokenizer) -> tuple[int, int]:
     return surplus("a"), surplus("a", tokenizer.markers[1])
 
 
-def unigram_loss(train_rows: Rows, test_rows: Rows, vocab_size: int) -> float:
+def unigram_loss(train: Iterable[Rows], test: Iterable[Rows], vocab_size: int) -> float:
     """Nats per test target under the training targets' frequencies, with one added to each count."""
-    counts, test_counts = _target_counts(train_rows, vocab_size) + 1, _target_counts(test_rows, vocab_size)
+    counts, test_counts = _target_counts(train, vocab_size) + 1, _target_counts(test, vocab_size)
     return float(test_counts @ np.log(counts.sum() / counts) / test_counts.sum())
 
 
-def _target_counts(rows: Rows, vocab_size: int) -> np.ndarray:
-    counts, step = np.zeros(vocab_size, np.int64), max(_BLOCK // rows.length, 1)
-    for start in range(0, len(rows), step):
-        batch = rows.take(np.arange(start, min(start + step, len(rows))))
-        counts += np.bincount(batch["targets"][batch["weights"] > 0], minlength=vocab_size)
+def _target_counts(tables: Iterable[Rows], vocab_size: int) -> np.ndarray:
+    counts = np.zeros(vocab_size, np.int64)
+    for rows in tables:
+        step = max(_BLOCK // rows.length, 1)
+        for start in range(0, len(rows), step):
+            batch = rows.take(np.arange(start, min(start + step, len(rows))))
+            counts += np.bincount(batch["targets"][batch["weights"] > 0], minlength=vocab_size)
     return counts

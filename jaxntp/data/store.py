@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from jaxntp.data.machine import file_digest
+from jaxntp.data.digests import file_digest
 from jaxntp.data.tokenizer import Tokenizer
 from jaxntp.data.tokenizer_loading import load_tokenizer
 from jaxntp.errors import UserError

@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 
 from jaxntp.data.documents import MARKER_PAIRS, without_markers
-from jaxntp.data.machine import cores
+from jaxntp.machine import cores
 
 INFO_FILE = "tokenizer_info.json"
 SPACE = "\u2581"

@@ -15,9 +15,9 @@ from typing import IO, Any
 import numpy as np
 
 from jaxntp.data.documents import Document
-from jaxntp.data.machine import cores
 from jaxntp.data.store import ARRAY_FILES, COLUMNS
 from jaxntp.data.tokenizer import Tokenizer
+from jaxntp.machine import cores
 
 _ENTRY = np.dtype([*COLUMNS.items(), ("digest", "S16")])
 _BUCKET_BITS = 6

@@ -1,8 +1,8 @@
 """Attention in plain XLA that skips the masked blocks.
 
-A short row is cut into a few strips of queries, each against the keys up to its end, and the weights are kept for the
-backward pass. A long row is one loop over the tiles on and below the diagonal, and its weights are computed again,
-so that memory is linear in the length and compile time is constant.
+A short row is cut into a few strips of queries, each against the keys up to its end. A long row is one loop over the
+tiles on and below the diagonal, so that memory is linear in the length and compile time is constant. The backward pass
+computes the weights again, which is faster than carrying them through the scan over layers.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxntp.kernels import tiles
-from jaxntp.kernels.passes import Gradients, Inputs, Outputs, Passes, Upstream, attend_with, pad_to, padded, vary_like
+from jaxntp.kernels.passes import Gradients, Inputs, Outputs, Passes, Upstream, attend_with, padded, vary_like
 
 SHORT = 512
-"""Up to this length the kept weights take about as much memory as a layer's other activations."""
+"""Up to this length the strips take about as much memory as a layer's other activations."""
 TILE = 256
 
 
@@ -67,34 +67,41 @@ def _strips(length: int) -> list[slice]:
     return [slice(first, min(first + size, length)) for first in range(0, length, size)]
 
 
+def _visible(segment_ids: Array | None, queries: slice, keys: slice, query_axis: int = 0) -> Array | None:
+    shape = (queries.stop - queries.start, keys.stop - keys.start)[:: -1 if query_axis else 1]
+    segments = None if segment_ids is None else (segment_ids[queries], segment_ids[keys])
+    return tiles.visibility(shape, queries.start - keys.start, segments, query_axis=query_axis)
+
+
 def _strips_forward(segment_ids: Array | None, q: Array, k: Array, v: Array, *, scale: float) -> Any:
-    outs, kept, peaks = [], [], []
-    for queries in _strips(len(q)):
-        keys = slice(queries.stop)
-        scores = tiles.inner(q[queries], k[keys])
-        segments = None if segment_ids is None else (segment_ids[queries], segment_ids[keys])
-        visible = tiles.visibility(scores.shape, queries.start, segments)
-        state, weights = tiles.reweigh(tiles.start(scores.shape[:1], v.shape[1]), scores, visible, scale=scale)
-        out, _, peak = tiles.finish(state._replace(weighted=tiles.product(weights, v[keys])), scale=scale)
-        outs.append(out)
-        kept.append((weights, jnp.maximum(state.total, 1)))
-        peaks.append(peak)
-    return jnp.concatenate(outs), kept, jnp.concatenate(peaks)
+    def strip(queries: slice) -> tuple[Array, Array, Array]:
+        keys, state = slice(0, queries.stop), tiles.start((queries.stop - queries.start,), v.shape[1])
+        visible = _visible(segment_ids, queries, keys)
+        return tiles.finish(tiles.absorb(state, q[queries], k[keys], v[keys], visible, scale=scale), scale=scale)
+
+    return tuple(map(jnp.concatenate, zip(*map(strip, _strips(len(q))), strict=True)))
 
 
 def _strips_backward(
-    segment_ids: Array | None, q: Array, k: Array, v: Array, d_out: Array, kept: Any, delta: Array, *, scale: float
+    segment_ids: Array | None, q: Array, k: Array, v: Array, d_out: Array, level: Array, delta: Array, *, scale: float
 ) -> Gradients:
-    dq, dk, dv = [], jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
-    for queries, (weights, total) in zip(_strips(len(q)), kept, strict=True):
-        keys = slice(queries.stop)
-        # The weights were never divided by their total. It is cheaper to divide what they multiply.
-        share = 1 / total[:, None]
-        d_logits = weights * (tiles.inner(d_out[queries], v[keys]) - delta[queries, None])
-        dq.append(tiles.product(d_logits, k[keys]) * share)
-        dk += pad_to(_transposed_product(d_logits, (q[queries] * share).astype(q.dtype)), {0: len(k)})
-        dv += pad_to(_transposed_product(weights, (d_out[queries] * share).astype(q.dtype)), {0: len(k)})
-    return jnp.concatenate(dq), dk, dv
+    """Strips of keys here, so that two of the three gradients need no transposed tile."""
+    dq, dk, dv = jnp.zeros(q.shape, jnp.float32), [], []
+    for keys in _strips(len(q)):
+        queries = slice(keys.start, len(q))
+        weights, d_logits = tiles.differentiate(
+            tiles.inner(k[keys], q[queries]),
+            tiles.inner(v[keys], d_out[queries]),
+            _visible(segment_ids, queries, keys, query_axis=1),
+            level=level[queries],
+            delta=delta[queries],
+            scale=scale,
+            query_axis=1,
+        )
+        dq += jnp.pad(_transposed_product(d_logits, k[keys]), ((keys.start, 0), (0, 0)))
+        dk.append(tiles.product(d_logits, q[queries]))
+        dv.append(tiles.product(weights, d_out[queries]))
+    return dq, jnp.concatenate(dk), jnp.concatenate(dv)
 
 
 def _block(x: Array, index: Array) -> Array:

@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     out: Float[Array, "batch length heads value_dim"]
     level: Float[Array, "batch heads length"]
-    """The q·k whose softmax weight would be 1, to recompute the weights from. A pass may keep the weights instead."""
+    """The q·k whose softmax weight would be 1, to recompute the weights from."""
     peak: Float[Array, "batch heads length"]
     """Each query's largest absolute logit."""
 

@@ -52,26 +52,35 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: Stream) -> Stream:
         block, width = self.config.block, self.config.width
-        if block != "llama":
-            x = x - x.mean(-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.config.norm_eps)
-        if block != "paper":
-            x = x * weight(self, "gain", nn.initializers.ones, channels=width)
-        if block == "gpt2":
-            x = x + weight(self, "bias", nn.initializers.zeros, channels=width)
-        return x
+        gain = 1.0 if block == "paper" else weight(self, "gain", nn.initializers.ones, channels=width)
+        bias = weight(self, "bias", nn.initializers.zeros, channels=width) if block == "gpt2" else None
+
+        @_recomputed
+        def normalized(tokens: Float[Array, "tokens width"]) -> Array:
+            if block != "llama":
+                tokens = tokens - tokens.mean(-1, keepdims=True)
+            tokens = tokens * jax.lax.rsqrt(jnp.square(tokens).mean(-1, keepdims=True) + self.config.norm_eps) * gain
+            return tokens if bias is None else tokens + bias
+
+        # As a matrix, because a CPU sums the gain's gradient several times slower over two axes.
+        return normalized(x.reshape(-1, width)).reshape(x.shape)
 
 
 class _Sublayer(nn.Module):
     config: ModelConfig
     execution: Execution
 
-    def read(self, name: str, x: Stream, *, bias: bool, **axes: int) -> Array:
-        """From the residual stream to `axes`."""
+    def read(self, x: Stream, *, bias: bool, **named: dict[str, int]) -> list[Array]:
+        """From the residual stream, through a matrix of each name, to that name's axes."""
         width = self.config.width
-        matrix = weight(self, name, fan_in_normal(width), width=width, **axes)
-        y = self.execution.linear(x, matrix.reshape(width, -1)).reshape(*x.shape[:2], *axes.values())
-        return y + weight(self, f"{name}_bias", nn.initializers.zeros, **axes).astype(y.dtype) if bias else y
+        matrices = [weight(self, name, fan_in_normal(width), width=width, **axes) for name, axes in named.items()]
+        results = []
+        for (name, axes), y in zip(named.items(), self.execution.linears(x, matrices), strict=True):
+            y = y.reshape(*x.shape[:2], *axes.values())
+            results.append(
+                y + weight(self, f"{name}_bias", nn.initializers.zeros, **axes).astype(y.dtype) if bias else y
+            )
+        return results
 
     def write(self, name: str, y: Array, **axes: int) -> Stream:
         """From `axes` back to the stream, starting small enough that its variance does not grow with depth."""
@@ -86,10 +95,14 @@ class _Sublayer(nn.Module):
 class Attention(_Sublayer):
     @nn.compact
     def __call__(self, x: Stream, rotation: Rotation | None, attend: Attend) -> tuple[Stream, Any]:
-        config, bias = self.config, self.config.has_qkv_bias
-        q = self.read("query", x, bias=bias, heads=config.heads, head_dim=config.key_width)
-        k = self.read("key", x, bias=bias, heads=config.key_heads, head_dim=config.key_width)
-        v = self.read("value", x, bias=bias, heads=config.key_heads, head_dim=config.value_width)
+        config = self.config
+        q, k, v = self.read(
+            x,
+            bias=config.has_qkv_bias,
+            query={"heads": config.heads, "head_dim": config.key_width},
+            key={"heads": config.key_heads, "head_dim": config.key_width},
+            value={"heads": config.key_heads, "head_dim": config.value_width},
+        )
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
         mixed, found = attend(q, k, v)
@@ -101,7 +114,7 @@ class FeedForward(_Sublayer):
     def __call__(self, x: Stream) -> Stream:
         block, hidden = self.config.block, self.config.hidden_width
         names = ("up", "gate") if block == "llama" else ("up",)
-        inputs = [self.read(name, x, bias=block == "gpt2", hidden=hidden) for name in names]
+        inputs = self.read(x, bias=block == "gpt2", **{name: {"hidden": hidden} for name in names})
         return self.write("down", _recomputed(_ACTIVATIONS[block])(*inputs), hidden=hidden)
 
 

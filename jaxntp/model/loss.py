@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +22,30 @@ LOGITS_PER_CHUNK = 2**26
 """On one device: 256 MB of float32."""
 
 PerToken = Float[Array, "rows length"]
+T = TypeVar("T")
 
 
 def token_losses(
     params: Params, config: ModelConfig, batch: Batch, execution: Execution = EXACT, chunk: int | None = None
 ) -> tuple[PerToken, Float[Array, "layers"]]:
     """Each target's loss, before weighting, and each layer's largest attention logit."""
+    return map_logits(lambda *part: _cross_entropy(*part)[0], params, config, batch, execution, chunk)
+
+
+def map_logits(
+    read: Callable[[Array, Ids], T],
+    params: Params,
+    config: ModelConfig,
+    batch: Batch,
+    execution: Execution,
+    chunk: int | None = None,
+) -> tuple[T, Float[Array, "layers"]]:
+    """What `read(logits, targets)` finds at each position, and each layer's largest attention logit."""
     hidden, max_logits = _forward(params, config, batch, execution)
     output = output_matrix(params, config)
     chunks = _in_chunks((hidden, batch["targets"]), chunk or _chunk_length(config, batch, execution))
-    losses = jax.lax.map(lambda part: _cross_entropy(part[0], output, part[1], execution)[0], chunks)
-    return _joined(losses, hidden.shape[1]), max_logits
+    found = jax.lax.map(lambda part: read(_logits(part[0], output, execution), part[1]), chunks)
+    return jax.tree.map(lambda each: _joined(each, hidden.shape[1]), found), max_logits
 
 
 def summed_loss(
@@ -48,9 +62,12 @@ def _forward(params: Params, config: ModelConfig, batch: Batch, execution: Execu
     return hidden_states(params, config, batch["inputs"], batch["positions"], batch["segment_ids"], execution)
 
 
-def _cross_entropy(hidden: Stream, output: Array, targets: Ids, execution: Execution) -> tuple[PerToken, Array]:
+def _logits(hidden: Stream, output: Array, execution: Execution) -> Float[Array, "rows length vocab"]:
+    return execution.split_rows(to_logits(hidden, output, execution), None, "tensor")
+
+
+def _cross_entropy(logits: Float[Array, "rows length vocab"], targets: Ids) -> tuple[PerToken, Array]:
     """Each target's loss, and its gradient with respect to the logits."""
-    logits = execution.split_rows(to_logits(hidden, output, execution), None, "tensor")
     top = logits.max(-1, keepdims=True)
     odds = jnp.exp(logits - top)
     total = odds.sum(-1, keepdims=True)
@@ -85,7 +102,7 @@ def _sum_and_gradients(
 
     def add_chunk(by_output: Array, part: Any) -> tuple[Array, Any]:
         hidden, targets, weights = part
-        losses, by_logits = _cross_entropy(hidden, output, targets, execution)
+        losses, by_logits = _cross_entropy(_logits(hidden, output, execution), targets)
         by_logits *= weights[..., None]
         by_hidden = product("rlv,vd->rld", by_logits, output, execution.dtype, jnp.float32)
         return by_output + execution.outer(by_logits, hidden), ((losses * weights).sum(), by_hidden)

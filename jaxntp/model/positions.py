@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-Rotation = tuple[Float[Array, "rows length 1 1 half"], Float[Array, "rows length 1 2 half"]]
+Rotation = tuple[Float[Array, "rows length 1 half"], Float[Array, "rows length 1 half"]]
 
 
 def _angles(positions: Int[Array, "rows length"], width: int, base: float) -> Float[Array, "rows length half"]:
@@ -21,13 +21,12 @@ def sinusoids(positions: Int[Array, "rows length"], width: int) -> Float[Array, 
 
 
 def rotation(positions: Int[Array, "rows length"], head_dim: int, base: float) -> Rotation:
-    """The cosines of RoPE and its sines, signed for each half of a head, computed once for all layers."""
-    angles = _angles(positions, head_dim, base)[:, :, None, None, :]
-    return jnp.cos(angles), jnp.sin(angles) * np.array([[-1], [1]], np.float32)
+    """The cosines and sines of RoPE, computed once for all layers."""
+    angles = _angles(positions, head_dim, base)[:, :, None]
+    return jnp.cos(angles), jnp.sin(angles)
 
 
 def rotate(x: Float[Array, "rows length heads head_dim"], by: Rotation) -> Float[Array, "rows length heads head_dim"]:
     """Turn channel i with channel i + head_dim/2, the pairing of Llama checkpoints."""
-    cos, sin = by
-    halves = x.reshape(*x.shape[:-1], 2, -1)
-    return (halves * cos + halves[..., ::-1, :] * sin).reshape(x.shape).astype(x.dtype)
+    (cos, sin), (first, second) = by, jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

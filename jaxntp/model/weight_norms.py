@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxntp.config import ModelConfig
 from jaxntp.model.decoder import Params, output_matrix
+from jaxntp.model.products import product
 
 
 class HeadMatrices(NamedTuple):
@@ -30,10 +31,14 @@ class HeadMatrices(NamedTuple):
         return self._heads_first(jnp.square(self.weights).sum(-1))
 
     def multiply(self, right: Float[Array, "layers heads outputs"]) -> Float[Array, "layers heads inputs"]:
-        return self._heads_first((self.weights * jnp.expand_dims(right, self.inputs_axis)).sum(-1)) * self.gain
+        return product(f"{self._axes},lho->lhi", self.weights, right, jnp.float32) * self.gain
 
     def multiply_transposed(self, left: Float[Array, "layers heads inputs"]) -> Float[Array, "layers heads outputs"]:
-        return (self.weights * self._heads_first(left * self.gain)[..., None]).sum(self.inputs_axis)
+        return product(f"lhi,{self._axes}->lho", left * self.gain, self.weights, jnp.float32)
+
+    @property
+    def _axes(self) -> str:
+        return "liho" if self.inputs_axis == 1 else "lhio"
 
     def _heads_first(self, x: Array) -> Array:
         return x.swapaxes(self.inputs_axis, 2)

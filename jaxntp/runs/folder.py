@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import uuid
 from typing import Any
 
 from etils import epath
@@ -14,7 +15,6 @@ from jaxntp.config.loading import dump_config, load_config
 from jaxntp.errors import UserError
 
 LOCK_NAME = ".lock"
-_PARTIAL = ".partial"
 AFTER_FAILED_WRITE = "The last good checkpoint is intact. Make room or mend the storage; the same command then resumes."
 
 MAY_CHANGE = (
@@ -42,12 +42,15 @@ def write_whole(path: epath.Path, content: bytes) -> None:
     if is_remote(path):
         path.write_bytes(content)
         return
-    partial = path.with_name(path.name + _PARTIAL)
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")  # the cells of a sweep may write at once
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @dataclasses.dataclass(frozen=True)

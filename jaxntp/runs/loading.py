@@ -15,6 +15,7 @@ from jaxntp.config.checks import require
 from jaxntp.data import load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params, param_shapes
+from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder, is_remote
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.pretrained import Placement, hub_files, read_pretrained
@@ -24,13 +25,15 @@ _CHOICES = "Give the --out of a `jaxntp train`, a Hugging Face folder, or a hub 
 
 
 def load(model: epath.PathLike) -> LanguageModel:
-    """A run folder's newest checkpoint, a Hugging Face folder or a hub id (OWNER/NAME), on one device."""
+    """A run's newest checkpoint, a certificate's bundle, a Hugging Face folder or a hub id, on one device."""
     return load_sharded(model, _on_one_device)
 
 
 def load_sharded(model: epath.PathLike, placement: Placement) -> LanguageModel:
     """As `load`, with each weight read straight to where `placement` wants it."""
     run = RunFolder.at(model)
+    if (run.path / compressed.NAME).exists():
+        return _load_compressed(run, placement)
     if run.holds_run():
         return _load_run(run, placement)
     name = os.fspath(model)
@@ -63,3 +66,10 @@ def _load_run(run: RunFolder, placement: Placement) -> LanguageModel:
     if step != config.train.steps:
         _log.warning("%s is unfinished: these are the weights of step %d of %d", run.path, step, config.train.steps)
     return LanguageModel(config.model, items["params"], load_tokenizer(os.fspath(run.path)), config.data.seq_len, run)
+
+
+def _load_compressed(bundle: RunFolder, placement: Placement) -> LanguageModel:
+    file = bundle.path / compressed.NAME
+    model = compressed.decode(file.read_bytes(), os.fspath(file))
+    params = jax.device_put(model.params(), placement(model.config))
+    return LanguageModel(model.config, params, load_tokenizer(os.fspath(bundle.path)), model.context, bundle)

@@ -65,7 +65,7 @@ class MetricsLog:
         event = Event(wall_time=time.time(), step=step)
         for name, value in (row | {"train/tokens_per_second": tokens_per_second}).items():
             if isinstance(value, list):
-                for layer, entry in enumerate(value, 1):
+                for layer, entry in enumerate(value if name.startswith("norms/") else (), 1):
                     event.summary.value.add(tag=f"{name}/layer_{layer}", simple_value=entry)
             elif name != "step" and value is not None:
                 event.summary.value.add(tag=name, simple_value=value)

@@ -32,6 +32,7 @@ _SETTINGS: Any = {
     "lines.linewidth": 1.3,
     "lines.markersize": 4,
     "savefig.dpi": 150,
+    "savefig.format": "png",  # for a file that has no name
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "text.parse_math": False,  # A label may hold a user's text, dollar signs included.
 }

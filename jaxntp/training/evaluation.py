@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -18,6 +20,8 @@ from jaxntp.model.execution import Execution
 from jaxntp.model.loss import token_losses
 from jaxntp.training.hardware import rows_per_pass
 from jaxntp.training.mesh import host_rows, place_batch, replicated
+
+T = TypeVar("T")
 
 
 class Table(Protocol):
@@ -34,6 +38,8 @@ class Score(NamedTuple):
     tokens: int
     max_logits: np.ndarray
     """Each layer's largest absolute attention logit on these rows (C_l)."""
+    by_position: np.ndarray
+    """The mean loss at each position of a window, as far as any reaches."""
 
 
 def evaluate(
@@ -50,37 +56,54 @@ def evaluate(
 
     Each row is summed on the device and the rows are summed here in float64, so the batch size changes nothing.
     """
-    mesh, shards = execution.mesh, execution.row_shards
+    mesh = execution.mesh
     assert mesh is not None
     chosen = np.arange(len(rows))
     if limit is not None and limit < len(rows):
         chosen = np.sort(np.random.default_rng(0).choice(len(rows), limit, replace=False))
     length = rows.take(chosen[:1])["inputs"].shape[1]
-    per_device = -(-batch_size // shards) if batch_size else rows_per_pass(model, length, execution)
-    size = min(hosts.gather(per_device)) * shards
+    size = rows_per_batch(model, length, execution, batch_size)
     own, score_rows = host_rows(mesh, size), _row_scorer(model, execution)
 
-    nats, tokens, max_logits = 0.0, 0.0, np.zeros(model.layers)
-    batches = np.pad(chosen, (0, -len(chosen) % size), constant_values=-1).reshape(-1, size)
-    queued = (score_rows(params, place_batch(rows.take(indices[own]), mesh)) for indices in batches)
-    upcoming = next(queued, None)
-    for done in range(1, len(batches) + 1):
-        # The next batch is on its way before this one is read, so the device does not wait.
-        current, upcoming = upcoming, next(queued, None)
-        row_nats, row_tokens, logits = jax.device_get(current)
+    nats, tokens, max_logits, by_position = 0.0, 0.0, np.zeros(model.layers), np.zeros((2, length))
+    queued = (score_rows(params, place_batch(rows.take(indices[own]), mesh)) for indices in in_batches(chosen, size))
+    for done, scored in enumerate(one_ahead(queued), 1):
+        row_nats, row_tokens, logits, positions = jax.device_get(scored)
         nats += row_nats.sum(dtype=np.float64)
         tokens += row_tokens.sum(dtype=np.float64)
-        max_logits = np.maximum(max_logits, logits)
+        max_logits, by_position = np.maximum(max_logits, logits), by_position + positions
         if progress is not None:
-            progress(done, len(batches))
-    return Score(float(nats / tokens), round(tokens), max_logits)
+            progress(done, -(-len(chosen) // size))
+    position_nats, position_tokens = by_position[:, by_position[1] > 0]
+    return Score(float(nats / tokens), round(tokens), max_logits, position_nats / position_tokens)
+
+
+def rows_per_batch(model: ModelConfig, length: int, execution: Execution, asked: int | None = None) -> int:
+    """Over all devices, and the same on every host."""
+    shards = execution.row_shards
+    return min(hosts.gather(-(-asked // shards) if asked else rows_per_pass(model, length, execution))) * shards
+
+
+def in_batches(indices: np.ndarray | range, size: int) -> Iterator[np.ndarray]:
+    """The last batch is filled up with -1."""
+    for start in range(0, len(indices), size):
+        part = np.asarray(indices[start : start + size])
+        yield np.pad(part, (0, size - len(part)), constant_values=-1)
+
+
+def one_ahead(queued: Iterable[T]) -> Iterator[T]:
+    """Each item once the next has been started, so that the device does not wait while the host reads."""
+    started: Iterable[Any] = itertools.chain(queued, [None])
+    return (current for current, _ in itertools.pairwise(started))
 
 
 @functools.cache
 def _row_scorer(model: ModelConfig, execution: Execution) -> jax.stages.Wrapped:
-    def score_rows(params: Params, batch: Batch) -> tuple[Array, Array, Array]:
+    def score_rows(params: Params, batch: Batch) -> tuple[Array, Array, Array, Array]:
         losses, max_logits = token_losses(params, model, batch, execution)
-        return (losses * batch["weights"]).sum(1), batch["weights"].sum(1), max_logits
+        weighted = jnp.stack([losses * batch["weights"], batch["weights"]])
+        by_position = jnp.zeros((2, losses.shape[1])).at[:, batch["positions"]].add(weighted)
+        return weighted[0].sum(1), weighted[1].sum(1), max_logits, by_position
 
     assert execution.mesh is not None
     return jax.jit(score_rows, out_shardings=replicated(execution.mesh))

@@ -15,7 +15,7 @@ from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
 
 _CPU_TOKENS = 512
-"""A CPU is fastest when a pass's activations stay in its caches."""
+"""A CPU is fastest when a pass's activations stay in its caches. A wide model takes more, to repay its weights."""
 _ACCELERATOR_TOKENS = 65_536
 _ASSUMED_MEMORY = 16 * 2**30
 
@@ -72,7 +72,7 @@ def rows_per_pass(model: ModelConfig, length: int, execution: Execution, memory:
     mesh = execution.mesh
     assert mesh is not None
     if memory is None and mesh.devices.flat[0].platform == "cpu":
-        return max(1, _CPU_TOKENS // length)
+        return max(1, max(_CPU_TOKENS, 2 * model.width) // length)
     memory = memory or (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
     # Activations get half of what the weights leave, since the estimate is rough.
     free = memory - estimate_memory(model, execution, 0)

@@ -230,6 +230,8 @@ def _split_scorer(inputs: Inputs, execution: Execution) -> Callable[[TrainState,
         for name, rows in splits.items():
             result = evaluate(state.params, config.model, rows, execution, limit=limit)
             row |= {f"eval/{name}_loss": result.loss, f"eval/{name}_tokens": result.tokens}
+            if last:
+                row[f"eval/{name}_loss_by_position"] = result.by_position.tolist()
         return row
 
     return score

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from jaxntp.batch import Batch
 from jaxntp.config import Config, ModelConfig
 from jaxntp.model.decoder import Params, init_params, param_shapes
-from jaxntp.model.execution import Execution
+from jaxntp.model.execution import ROW_AXES, Execution
 from jaxntp.model.loss import summed_loss
 from jaxntp.training.mesh import param_shardings, replicated, row_sharding
 from jaxntp.training.optimizer import learning_rate_schedule, make_optimizer
@@ -38,12 +40,29 @@ def loss_and_gradient(
     """
     total = batch["weights"].sum()
     batch = {**batch, "weights": batch["weights"] / jnp.where(total > 0, total, 1)}
+    mesh = execution.mesh
+    if mesh is None or not 1 < mesh.size == mesh.shape["data"]:
+        return _accumulated(params, batch, model, execution, microbatch)
 
+    # Left to the compiler, copies of the model would exchange gradients at every layer of every microbatch.
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(), P(ROW_AXES)), out_specs=P(), check_vma=False)
+    def on_each_copy(params: Params, rows: Batch) -> tuple[Array, Array, Params]:
+        alone = dataclasses.replace(execution, per_device=True)
+        loss, max_logits, gradient = _accumulated(params, rows, model, alone, microbatch // mesh.size)
+        loss, gradient = jax.lax.psum((loss, gradient), "data")
+        return loss, jax.lax.all_gather(max_logits, "data").max(0), gradient
+
+    return on_each_copy(params, batch)
+
+
+def _accumulated(
+    params: Params, batch: Batch, model: ModelConfig, execution: Execution, microbatch: int
+) -> tuple[Array, Array, Params]:
     def one_pass(rows: Batch) -> tuple[Array, Array, Params]:
         rows = jax.tree.map(execution.split_rows, rows)
         (loss, max_logits), gradient = jax.value_and_grad(summed_loss, has_aux=True)(params, model, rows, execution)
-        if execution.mesh is not None:
-            gradient = jax.lax.with_sharding_constraint(gradient, param_shardings(model, execution.mesh))
+        if execution.spread_over is not None:
+            gradient = jax.lax.with_sharding_constraint(gradient, param_shardings(model, execution.spread_over))
         return loss, max_logits, gradient
 
     def accumulate(so_far: tuple[Array, Array, Params], rows: Batch) -> tuple[Any, None]:

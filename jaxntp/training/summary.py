@@ -38,7 +38,7 @@ def summarize(
         "tokens_seen": tokens_seen,
         "epochs": tokens_seen / rows.tokens,
         **{name.removeprefix("eval/"): value for name, value in last.items() if name.startswith("eval/")},
-        "unigram_loss": data.unigram_loss(rows, test_rows, config.model.vocabulary),
+        "unigram_loss": data.unigram_loss([rows], [test_rows], config.model.vocabulary),
         "norms": {name: last[f"norms/{name}"] for name in ("B", "C", "R", "log_layer_factor", "log_s_L", "tau")},
         "tokens_per_second": tokens_per_second,
         "attention": execution.attention,

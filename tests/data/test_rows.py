@@ -102,7 +102,8 @@ def test_the_unigram_loss_is_that_of_add_one_counts(as_bytes, jsonl):
     train, test = as_bytes(jsonl(["aab", "a"], "train.jsonl")), as_bytes(jsonl(["ac"], "test.jsonl"))
     # a, c and the end token were seen 3, 0 and 2 times among 6 targets.
     expected = -np.log(np.array([4, 1, 3]) / (6 + 258)).mean()
-    assert unigram_loss(training_rows(train, 4, "pack"), scoring_rows(test, 2, "pack"), 258) == pytest.approx(expected)
+    found = unigram_loss([training_rows(train, 4, "pack")], [scoring_rows(test, 2, "pack")], 258)
+    assert found == pytest.approx(expected)
 
 
 TEN_ROWS = training_rows(numbered([3] * 10), 2, "truncate")

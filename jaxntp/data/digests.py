@@ -1,4 +1,4 @@
-"""What preparing a corpus asks of this machine: its cores, and the digests of its files."""
+"""Digests of values and of files."""
 
 from __future__ import annotations
 
@@ -8,14 +8,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxntp.cache import cache_folder
+from jaxntp.machine import cache_folder
 
 _REMEMBER_ABOVE = 2**28
-
-
-def cores() -> int:
-    """Those that this process may use, which under a scheduler are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def digest_of(value: Any) -> str:
