@@ -94,3 +94,20 @@ def test_one_hosts_wrong_data_stops_both_with_the_cause(second, message, two_hos
     processes = two_hosts("train", "--out", tmp_path / "run", *tiny_settings, second=[second.format(tmp_path)])
     assert all(message in err for _, err in outputs(processes, status=2))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_what_two_hosts_certify_verifies_on_one(two_hosts, tiny_run, command, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    (out, _), (silent, _) = outputs(two_hosts("certify", run, "--fsdp", 2, "--steps", 10, "--json"))
+    assert len(json.loads(out)["bounds"]) == 4 and silent == ""
+    assert command("certify", run, "--verify")[0] == 0
+
+
+@pytest.mark.slow
+def test_two_hosts_sweep_past_a_failed_cell(two_hosts, tiny_settings, tiny_run, tmp_path):
+    (tmp_path / "sweep.yaml").write_text("runs: [{name: bad, data.train: absent.txt}, {name: good}]")
+    processes = two_hosts("sweep", tmp_path / "sweep.yaml", *tiny_settings, "--out", tmp_path / "sweep", "--json")
+    (out, _), _ = outputs(processes, status=1)
+    assert [cell["status"] for cell in json.loads(out)["cells"]] == ["failed", "finished"]
+    assert_same_metrics(tmp_path / "sweep/good/seed-0", tiny_run)

@@ -1,0 +1,63 @@
+"""The folder that `certify` writes in a run: all that another machine needs, beside the corpus, to recompute it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from jaxntp import data
+from jaxntp.config import Config
+from jaxntp.errors import UserError
+from jaxntp.runs import compressed
+from jaxntp.runs.folder import RunFolder, write_whole
+
+FORMAT_VERSION = 1
+FOLDER = "certificate"
+REPORT = "certificate.json"
+SUMS = "SHA256SUMS"
+"""Written last, as `sha256sum` would."""
+_FILES = (compressed.NAME, REPORT, "config.yaml", "data.json", "tokenizer*", "corpus/*")
+
+
+def find(folder: RunFolder) -> RunFolder | None:
+    """The bundle that `folder` is, or holds."""
+    for path in (folder.path, folder.path / FOLDER):
+        if (path / SUMS).exists():
+            return RunFolder(path)
+    return None
+
+
+def write(run: RunFolder, config: Config, corpus: data.Corpus, weights: bytes, report: dict[str, Any]) -> None:
+    bundle = RunFolder(run.path / FOLDER)
+    bundle.path.mkdir(exist_ok=True)
+    (bundle.path / SUMS).unlink(missing_ok=True)
+    corpus.save(bundle.path)
+    bundle.write_config(config)
+    write_whole(bundle.path / compressed.NAME, weights)
+    bundle.write_json(REPORT, report)
+    write_whole(bundle.path / SUMS, b"".join(_sums(bundle.path)))
+
+
+def changed_files(bundle: RunFolder) -> list[str]:
+    """Those that differ from their recorded hashes, are missing or are new."""
+    recorded, found = (bundle.path / SUMS).read_bytes().splitlines(keepends=True), list(_sums(bundle.path))
+    names = {line[66:].decode(errors="replace").strip() or SUMS for line in set(recorded) ^ set(found)}
+    return sorted(names) or [SUMS] * (recorded != found)
+
+
+def read_report(bundle: RunFolder) -> dict[str, Any]:
+    report = bundle.read_json(REPORT)
+    if (version := report.get("format_version")) != FORMAT_VERSION:
+        raise UserError(f"{bundle.path} has format_version {version}; this jaxntp knows {FORMAT_VERSION}. Upgrade it.")
+    return report
+
+
+def _sums(folder: epath.Path) -> Iterator[bytes]:
+    for pattern in _FILES:
+        for file in sorted(folder.glob(pattern)):
+            if not file.name.startswith("."):
+                name = file.relative_to(folder).as_posix()
+                yield f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {name}\n".encode()

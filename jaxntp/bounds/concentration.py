@@ -1,0 +1,66 @@
+"""The concentration inequalities behind certificates, in float64 and in nats. docs/certificates.md derives them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+KNOTS = np.linspace(-1, 1, 2049)
+"""Where `spread_on_knots` puts the surprises of Freedman's inequality."""
+
+
+def smoothed_loss(log_probability: np.ndarray, smoothing: float, vocab_size: int) -> np.ndarray:
+    """-ln((1 - alpha) p + alpha/nv)."""
+    kept = np.asarray(log_probability, np.float64) + math.log1p(-smoothing)
+    return -np.logaddexp(kept, math.log(smoothing / vocab_size))
+
+
+def least_loss(smoothing: float, vocab_size: int) -> float:
+    """The smoothed loss at p = 1."""
+    return -math.log1p(smoothing / vocab_size - smoothing)
+
+
+def loss_width(smoothing: float, vocab_size: int) -> float:
+    """W: the smoothed loss at p = 0, less that at p = 1."""
+    return math.log1p((1 - smoothing) * vocab_size / smoothing)
+
+
+def prefix_free_bits(bits: int) -> float:
+    """What a payload costs once its length is paid for too, so that Kraft's sum over all payloads is at most 1."""
+    return bits + 2 * math.log2(bits)
+
+
+def hoeffding_gap(width: float, *, bits: float, steps: int, delta: float) -> float:
+    """W sqrt((K ln 2 + ln(1/delta))/(2n)), for all models of K bits at once.
+
+    Hoeffding's inequality if the steps are independent documents, and Azuma's if they are tokens.
+    """
+    return width * math.sqrt((bits * math.log(2) - math.log(delta)) / (2 * steps))
+
+
+def spread_on_knots(surprises: np.ndarray) -> Float[np.ndarray, "knots"]:
+    """Each value in [-1, 1] shared between its two nearest knots so that its mean stays.
+
+    Such histograms can be added up, and by Jensen's inequality no convex function has a lower mean on them.
+    """
+    places = (np.clip(surprises, -1, 1) + 1) * (len(KNOTS) // 2)
+    below = np.minimum(places.astype(np.int64), len(KNOTS) - 2)
+    upper = places - below
+    return np.bincount(below, 1 - upper, len(KNOTS)) + np.bincount(below + 1, upper, len(KNOTS))
+
+
+def freedman_gap(
+    width: float, surprises: Float[np.ndarray, "knots"], *, bits: float, steps: int, delta: float, bets: Sequence[float]
+) -> float:
+    """W min_s (Cx + mean v(s A))/s with v(x) = x - ln(1 + x) and Cx = (K ln 2 + ln(|S|/delta))/n.
+
+    `surprises` is a histogram of A = (Y - X)/W, where Y is a forecast of the loss X made before the token was seen.
+    `bets` is the grid S in (0, 1), fixed beforehand.
+    """
+    complexity = (bits * math.log(2) + math.log(len(bets) / delta)) / steps
+    stakes = np.outer(bets, KNOTS)
+    variation = (stakes - np.log1p(stakes)) @ surprises / surprises.sum()
+    return width * float(((complexity + variation) / np.asarray(bets)).min())

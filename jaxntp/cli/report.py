@@ -1,0 +1,18 @@
+"""Write report.html for a run or a sweep, with its figures as PNG and PDF and its tables as CSV in report/."""
+
+from __future__ import annotations
+
+import argparse
+
+from jaxntp.cli.output import stdout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN|DIR", help="the --out of a `jaxntp train` or a `jaxntp sweep`")
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxntp.runs.folder import RunFolder
+    from jaxntp.study.report import write_report
+
+    stdout.print(f"The report is {write_report(RunFolder.at(args.folder))}")

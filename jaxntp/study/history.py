@@ -1,0 +1,51 @@
+"""A run's `metrics.jsonl`, thinned to what a figure can show."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxntp.config.checks import require
+from jaxntp.errors import UserError
+from jaxntp.runs import metrics
+from jaxntp.runs.folder import RunFolder
+
+Row = dict[str, Any]
+_POINTS = 500
+
+
+class History(NamedTuple):
+    rows: list[Row]
+    """Evenly spaced, with the first and the last."""
+    evaluations: list[Row]
+    """Each with `batch_loss`, the mean loss of the training batches since the one before."""
+
+    @property
+    def last(self) -> Row:
+        return self.rows[-1]
+
+
+def read_history(run: RunFolder) -> History:
+    require((run.path / metrics.NAME).exists(), f"{run.path} has taken no step yet, so there is nothing to report.")
+    rows: list[Row] = []
+    evaluations, stride, nats, tokens, row = [], 1, 0.0, 0, None
+    try:
+        for index, row in enumerate(metrics.read_metrics(run.path)):
+            nats, tokens = nats + row["train/loss"] * row["train/tokens"], tokens + row["train/tokens"]
+            if "eval/test_loss" in row:
+                evaluations.append(row | {"batch_loss": nats / max(tokens, 1)})
+                nats, tokens = 0.0, 0
+            if index % stride == 0:
+                rows.append(row)
+            if len(rows) > 2 * _POINTS:
+                rows, stride = rows[::2], 2 * stride
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{run.path / metrics.NAME} is damaged ({error!r}). Restore it from a copy.") from None
+    if row is None:
+        raise UserError(f"{run.path} has taken no step yet, so there is nothing to report.")
+    return History(rows + [row] * (rows[-1] is not row), evaluations)
+
+
+def column(rows: list[Row], key: str) -> np.ndarray:
+    return np.array([row[key] for row in rows])

@@ -1,0 +1,112 @@
+"""The figures in the report of one run."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from jaxntp.study import style
+from jaxntp.study.history import History, column
+from jaxntp.study.report.page import Page
+
+LOSS = "loss (nats per token)"
+_KINDS = ("certificate", "paper_formula", "estimate")
+
+
+class Mark(NamedTuple):
+    name: str
+    kind: str
+    about: str
+    loss: float | None
+    gap: float
+
+
+def losses(page: Page, history: History, guessing: float, unigram: float | None) -> None:
+    caption = "Training and test loss, scored by one evaluator on rows of one length, and their gap."
+    with page.figure("loss", caption, columns=2, sharex=True, width_ratios=(3, 2)) as (_, (loss, gap)):
+        loss.plot(
+            column(history.rows, "step"), column(history.rows, "train/loss"), color="0.8", lw=0.7, label="each batch"
+        )
+        steps, train, test = (column(history.evaluations, key) for key in ("step", "eval/train_loss", "eval/test_loss"))
+        spacing = {"markevery": 1 + len(steps) // 25}
+        loss.plot(steps, train, label="train", **style.series(0), **spacing)
+        loss.plot(steps, test, label="test", **style.series(1), **spacing)
+        for name, level, dashes in (("unigram model", unigram, "--"), ("guessing", guessing, ":")):
+            if level is not None:
+                loss.axhline(level, color=style.GREY, ls=dashes, lw=0.9, label=name)
+        loss.set(xlabel="step", ylabel=LOSS)
+        loss.figure.legend(loc="outside upper center", ncols=5)
+        gap.axhline(0, color=style.GREY, lw=0.6)
+        gap.plot(steps, test - train, **style.series(2), **spacing)
+        gap.set(xlabel="step", ylabel="test − train (nats per token)")
+        gap.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+
+
+def by_position(page: Page, summary: dict[str, Any]) -> None:
+    caption = "The final loss by position in a window. Position 1 sees one token: the begin token, in a first window."
+    with page.figure("loss-by-position", caption, height=2.2) as (_, (panel,)):
+        for index, split in enumerate(("train", "test")):
+            values = summary[f"{split}_loss_by_position"]
+            panel.plot(np.arange(1, len(values) + 1), values, label=split, markevery=0.1, lw=1, **style.series(index))
+        panel.set(xlabel="position (tokens)", ylabel=LOSS)
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        panel.legend()
+
+
+def norms(page: Page, history: History) -> None:
+    caption = (
+        "B is a layer's largest weight norm, and C its largest attention logit in the step's batch. The Lipschitz "
+        "product of Li et al. (a paper_formula) is taken up to each layer; the last is s_L."
+    )
+    steps, products = (
+        column(history.rows, "step"),
+        column(history.rows, "norms/log_layer_factor").cumsum(1) / math.log(10),
+    )
+    layers = products.shape[1]
+    colors = mpl.colors.ListedColormap(mpl.colormaps["viridis"](np.linspace(0, 0.85, layers)))
+    with page.figure("norms", caption, columns=3, height=2.3) as (figure, axes):
+        shown = {
+            "B (Frobenius norm)": column(history.rows, "norms/B"),
+            "C (largest |logit|)": column(history.rows, "norms/C"),
+            "log₁₀ Lipschitz product": products,
+        }
+        for panel, (label, values) in zip(axes, shown.items(), strict=True):
+            for layer in range(layers):
+                panel.plot(steps, values[:, layer], color=colors(layer), lw=0.9, marker="." if len(steps) == 1 else "")
+            panel.set(xlabel="step", ylabel=label)
+            panel.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+        scale = mpl.cm.ScalarMappable(mpl.colors.Normalize(0.5, layers + 0.5), colors)
+        figure.colorbar(scale, ax=axes[-1], label="layer", ticks=MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def bounds(page: Page, marks: list[Mark], guessing: float) -> None:
+    caption = (
+        "Each bound beside what was measured. A certificate is a measured loss plus a gap; Li et al.'s formulas give a "
+        "gap alone. The scale is logarithmic above 0.1."
+    )
+    with page.figure("bounds", caption, height=1.2 + 0.27 * len(marks)) as (figure, (panel,)):
+        for row, mark in enumerate(marks):
+            look = style.series(_KINDS.index(mark.kind)) | {"ms": 6, "clip_on": False}
+            if mark.loss is not None:
+                panel.plot([mark.gap, mark.loss], [row, row], color=look["color"], lw=0.6)
+                panel.plot(mark.loss, row, **look)
+            panel.plot(mark.gap, row, mfc="white", **look)
+        line = panel.axvline(guessing, color=style.GREY, ls=":", label=f"guessing, {guessing:.2f}")
+        panel.set_xscale("symlog", linthresh=0.1, linscale=0.5)
+        panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}"))
+        panel.set_yticks(range(len(marks)), [f"{mark.name} ({mark.kind})" for mark in marks])
+        least, most = (
+            min(0, *(2 * mark.gap for mark in marks)),
+            max(guessing, *(mark.loss or mark.gap for mark in marks)),
+        )
+        panel.set(xlabel="nats per token", xlim=(least, 2 * most), ylim=(len(marks) - 0.5, -0.5))
+        keys = [
+            Line2D([], [], color="k", marker="o", mfc=fill, ls="", ms=6, label=name)
+            for name, fill in (("loss", "k"), ("gap", "w"))
+        ]
+        figure.legend(handles=[*keys, line], loc="outside upper right", ncols=3)

@@ -1,0 +1,222 @@
+"""The report of one run."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from jaxntp import bounds
+from jaxntp.analysis.bound import bound_setting
+from jaxntp.analysis.certifying import bundle
+from jaxntp.analysis.certifying.eligibility import FEW_DOCUMENTS, assumptions
+from jaxntp.config import Config
+from jaxntp.model.decoder import count_params
+from jaxntp.runs.folder import RunFolder
+from jaxntp.study.history import History, read_history
+from jaxntp.study.report import run_figures
+from jaxntp.study.report.page import Column, Page, rounded_up
+from jaxntp.study.report.run_figures import Mark
+
+SAMPLE = "sample.txt"
+OPTIONAL_FILES = ("errors.csv",)
+
+Json = dict[str, Any]
+
+
+def build(run: RunFolder) -> Page:
+    config, record, history = run.read_config(), run.read_json("data.json"), read_history(run)
+    summary = run.read_json("summary.json") if run.is_finished() else None
+    found = bundle.find(run)
+    changed = bundle.changed_files(found) if found else []
+    certified = bundle.read_report(found) if found and not changed else None
+    formulas = _paper_formulas(config, record, history.last)
+
+    page = Page(f"Run {run.path.name}")
+    page.paragraph(" ".join(_on_training(config, record, history, summary)))
+    page.paragraph(_on_formulas(formulas, config))
+    page.paragraph(
+        f"The certificate is left out, because {changed[0]} has changed since it was issued."
+        if changed
+        else _on_certificates(certified)
+    )
+    _add_losses(page, config, history, summary)
+    _add_norms(page, history)
+    _add_bounds(page, config, history, formulas, certified)
+    if (run.path / SAMPLE).exists():
+        page.heading("A sample")
+        page.verbatim((run.path / SAMPLE).read_bytes().decode(errors="replace"))
+    page.heading("Settings")
+    settings = [(key, ", ".join(value) if isinstance(value, tuple) else value) for key, value in config.flat().items()]
+    changes = [
+        (key, value if type(value) in (int, float) else str(value))
+        for key, value in settings
+        if value not in (None, "")
+    ]
+    page.table(
+        "settings", "The run's config, resolved.", [Column("key"), Column("value", ".12g")], changes, folded=True
+    )
+    return page
+
+
+def _on_training(config: Config, record: Json, history: History, summary: Json | None) -> list[str]:
+    step, splits = history.last["step"], record["splits"]
+    sentences = [
+        f"A {config.model.block} model of {count_params(config.model):,} parameters took {step:,} steps"
+        + ("" if summary else f" of {config.train.steps:,}, and is unfinished,")
+        + f" on {splits['train']['documents']:,} documents."
+    ]
+    if not history.evaluations:
+        return [*sentences, "It has not been evaluated yet."]
+    last = history.evaluations[-1]
+    train, test = last["eval/train_loss"], last["eval/test_loss"]
+    sentences.append(
+        f"At step {last['step']:,} its test loss is {test:.3f} nats per token and its training loss {train:.3f}, "
+        f"a gap of {test - train:+.3f}. Guessing costs {math.log(config.model.vocabulary):.3f}"
+        + (f", and a unigram model {summary['unigram_loss']:.3f}." if summary else ".")
+    )
+    best = min(history.evaluations, key=lambda row: row["eval/test_loss"])
+    if best["eval/test_loss"] < test - 0.05 and best["eval/test_tokens"] == last["eval/test_tokens"]:
+        sentences.append(f"The test loss was lower at step {best['step']:,}: {best['eval/test_loss']:.3f}.")
+    if config.data.test:
+        sentences.append("The test text is another corpus, so the gap includes the difference between the two.")
+    elif splits["test"]["documents"] < FEW_DOCUMENTS:
+        sentences.append(
+            f"The test split has only {splits['test']['documents']:,} documents, and which ones they are can by itself "
+            "open a gap of either sign."
+        )
+    return sentences
+
+
+def _paper_formulas(config: Config, record: Json, last: Json) -> list[Json]:
+    setting = bounds.Setting(
+        weight_norms=last["norms/B"],
+        max_logits=last["norms/C"],
+        head_norm=last["norms/R"],
+        heads=config.model.heads,
+        width=config.model.width,
+        vocab_size=config.model.vocabulary,
+        rows=record["rows"],
+        length=config.data.seq_len,
+    )
+    return bound_setting(setting)["bounds"]
+
+
+def _on_formulas(formulas: list[Json], config: Config) -> str:
+    value, guessing = formulas[0]["value"], math.log(config.model.vocabulary)
+    verdict = (
+        f"{value / guessing:,.1f} times the loss of guessing: it is vacuous"
+        if formulas[0]["vacuous"]
+        else "with no guarantee"
+    )
+    return f"At the last step's norms, Li et al.'s formula for the excess risk gives {value:,.1f} nats, {verdict}."
+
+
+def _on_certificates(certified: Json | None) -> str:
+    if certified is None:
+        return "Nothing is proved about this run yet. `jaxntp certify` adds certificates to this page."
+    best = {
+        target: min(
+            (each["value"] for each in certified["bounds"] if each["target"] == target and not each["vacuous"]),
+            default=None,
+        )
+        for target in ("training_contexts", "fresh_documents")
+    }
+    on_contexts, on_fresh = (
+        "not certified below guessing" if value is None else f"at most {rounded_up(value, 3)}"
+        for value in best.values()
+    )
+    return (
+        f"Compressed to {certified['compressed']['bytes']:,} bytes and smoothed, the model's expected loss is "
+        f"{on_contexts} after the training text's own contexts, and {on_fresh} on fresh documents. That holds with "
+        f"probability {1 - certified['delta']:.12g}, under the assumptions below."
+    )
+
+
+def _add_losses(page: Page, config: Config, history: History, summary: Json | None) -> None:
+    page.heading("Loss")
+    run_figures.losses(page, history, math.log(config.model.vocabulary), summary and summary["unigram_loss"])
+    if history.evaluations:
+        columns = [
+            Column("step", ","),
+            *(Column(name, ".4f") for name in ("train loss", "test loss")),
+            Column("gap", "+.4f"),
+        ]
+        rows = [
+            (
+                row["step"],
+                row["eval/train_loss"],
+                row["eval/test_loss"],
+                row["eval/test_loss"] - row["eval/train_loss"],
+                row["eval/test_tokens"],
+            )
+            for row in history.evaluations
+        ]
+        caption = f"Evaluations, in nats per token at length {config.eval_len}. Only a run's last scores all test text."
+        page.table("evaluations", caption, [*columns, Column("test tokens", ",")], rows, folded=True)
+    if summary is not None and "test_loss_by_position" in summary:
+        run_figures.by_position(page, summary)
+
+
+def _add_norms(page: Page, history: History) -> None:
+    page.heading("Norms")
+    run_figures.norms(page, history)
+    last = history.last
+    columns = [
+        Column("layer", "d"),
+        *(Column(name, ".3f") for name in ("B", "spectral B (estimate)", "C", "log10 factor")),
+    ]
+    factors = [factor / math.log(10) for factor in last["norms/log_layer_factor"]]
+    rows = zip(
+        range(1, len(factors) + 1),
+        last["norms/B"],
+        last["norms/B_spectral_estimate"],
+        last["norms/C"],
+        factors,
+        strict=True,
+    )
+    page.table("layers", f"Each layer at step {last['step']:,}.", columns, rows)
+
+
+def _add_bounds(page: Page, config: Config, history: History, formulas: list[Json], certified: Json | None) -> None:
+    page.heading("Bounds")
+    issued = certified["bounds"] if certified else []
+    marks = [Mark(each["name"], each["kind"], "excess risk", None, each["value"]) for each in formulas]
+    marks += [Mark(each["name"], each["kind"], each["target"], each["value"], each["terms"]["gap"]) for each in issued]
+    for last in history.evaluations[-1:]:
+        test = last["eval/test_loss"]
+        marks.append(Mark("measured", "estimate", "test split", test, test - last["eval/train_loss"]))
+    guessing = math.log(config.model.vocabulary)
+    run_figures.bounds(page, marks, guessing)
+    columns = [
+        Column("name"),
+        Column("kind"),
+        Column("about"),
+        Column("loss", "up3"),
+        Column("gap", "up3"),
+        Column("vacuous"),
+    ]
+    rows = [
+        (*mark, "yes" if (mark.loss or mark.gap) >= guessing else "no") for mark in marks if mark.kind != "estimate"
+    ]
+    caption = (
+        f"Upper bounds in nats per token. Guessing costs {guessing:.3f}. The formulas take C from the last batch alone."
+    )
+    page.table("bounds", caption, columns, rows)
+    if certified is None:
+        return
+    if issued:
+        columns = [
+            Column("certificate"),
+            Column("top-1 error", "up3"),
+            Column("top-10 error", "up3"),
+            Column("delta", ".3g"),
+        ]
+        errors = [
+            (each["name"], each["top_1_error"]["value"], each["top_10_error"]["value"], each["delta"])
+            for each in issued
+        ]
+        page.table(
+            "errors", "Upper bounds on the share of tokens missed. One near 1 or above says nothing.", columns, errors
+        )
+    withheld = [f"{each['name']} is withheld. {each['reason']}" for each in certified["withheld"]]
+    page.bullets([*withheld, *(f"Assumed: {line}" for line in assumptions(issued)), *certified["notes"]])

@@ -1,0 +1,150 @@
+"""The figures in the report of a sweep."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from jaxntp.study import style
+from jaxntp.study.report.page import Page
+from jaxntp.study.report.run_figures import LOSS
+from jaxntp.study.sweeps import scaling
+from jaxntp.study.sweeps.results import Axis, Run, Seed
+
+Families = dict[Axis, list[Run]]
+_MOST_SERIES = len(style.COLORS)
+_RADAR: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
+    "final train loss": lambda train, test: train[-1],
+    "final\ntest\nloss": lambda train, test: test[-1],
+    "least test loss": lambda train, test: test.min(),
+    "mean gap": lambda train, test: (test - train).mean(),
+    "final\ngap": lambda train, test: test[-1] - train[-1],
+}
+
+
+def _groups(runs: list[Run], families: Families) -> list[tuple[str, list[tuple[str, Run]]]]:
+    """A panel for each family, then panels for the runs in none. Each is a title and labelled runs."""
+    whole = [
+        (axis.noun, [(f"{axis.symbol} = {axis.size(run):,}", run) for run in members])
+        for axis, members in families.items()
+    ]
+    shown = {run.name for members in families.values() for run in members}
+    # The space keeps a name that begins with an underscore in the legend.
+    others = [(" " + run.name[:27] + "…" * (len(run.name) > 27), run) for run in runs if run.name not in shown]
+    whole.append(("other runs" if families else "runs", others))
+    panels = [
+        (title, each[start : start + _MOST_SERIES])
+        for title, each in whole
+        for start in range(0, len(each), _MOST_SERIES)
+    ]
+    return panels[:12]
+
+
+def _layout(count: int, height: float) -> dict[str, float]:
+    columns = min(count, 3)
+    return {"rows": -(-count // columns), "columns": columns, "height": height * -(-count // columns)}
+
+
+def _by_step(run: Run, key: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which every seed was evaluated, and each seed's values there."""
+    seeds = [{row["step"]: row[key] for row in seed.history.evaluations} for seed in run.seeds]
+    steps = sorted(functools.reduce(set.intersection, map(set, seeds)))
+    return np.array(steps), np.array([[seed[step] for step in steps] for seed in seeds])
+
+
+def curves(page: Page, runs: list[Run], families: Families) -> None:
+    caption = (
+        "As the paper's Figure 2. Solid: test loss at the test length, on a sample until the last step. Dashed: the "
+        "mean loss of the training batches since the point before, at the training length. Bands span the seeds."
+    )
+    groups = _groups(runs, families)
+    with page.figure("curves", caption, sharey=True, **_layout(len(groups), 2.8)) as (figure, axes):
+        for panel, (title, members) in zip(axes, groups, strict=False):
+            for index, (label, run) in enumerate(members):
+                look = style.series(index)
+                for key, line in (
+                    ("eval/test_loss", {"label": label, "markevery": 0.25, **look}),
+                    ("batch_loss", {"ls": "--", "lw": 0.9}),
+                ):
+                    steps, values = _by_step(run, key)
+                    panel.plot(steps, values.mean(0), **{"color": look["color"], **line})
+                    panel.fill_between(steps, values.min(0), values.max(0), color=look["color"], alpha=0.2, lw=0)
+            panel.set(title=title, xlabel="step")
+            panel.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+            panel.legend(loc="upper right", fontsize=7.5)
+        for panel in axes[len(groups) :]:
+            panel.remove()
+        figure.supylabel(LOSS)
+        keys = [Line2D([], [], color="k", ls=dashes, label=name) for name, dashes in (("test", "-"), ("train", "--"))]
+        figure.legend(handles=keys, loc="outside lower center", ncols=2)
+
+
+def radar(page: Page, runs: list[Run], families: Families) -> None:
+    caption = (
+        "As the paper's Figure 3, of whose five measures the final gap stands in for one that we could not read. Each "
+        "is a mean over seeds at the test length, scaled from the worst run (inner ring) to the best (outer ring)."
+    )
+
+    def measures(seed: Seed) -> list[float]:
+        losses = (
+            np.array([row[f"eval/{split}_loss"] for row in seed.history.evaluations]) for split in ("train", "test")
+        )
+        train, test = losses
+        return [measure(train, test) for measure in _RADAR.values()]
+
+    values = {run.name: np.mean(list(map(measures, run.seeds)), axis=0) for run in runs}
+    worst, span = np.max(list(values.values()), axis=0), np.ptp(list(values.values()), axis=0)
+    angles, groups = np.linspace(0, 2 * np.pi, len(_RADAR) + 1), _groups(runs, families)
+    with page.figure("radar", caption, subplot_kw={"projection": "polar"}, **_layout(len(groups), 2.9)) as (_, axes):
+        for panel, (title, members) in zip(axes, groups, strict=False):
+            for index, (label, run) in enumerate(members):
+                scores = np.divide(worst - values[run.name], span, out=np.ones(len(_RADAR)), where=span > 0)
+                panel.plot(angles, [*scores, scores[0]], label=label, ms=3, **style.series(index))
+            panel.set(theta_offset=np.pi / 2, theta_direction=-1, ylim=(-0.25, 1.08), title=title)
+            panel.set_xticks(angles[:-1], list(_RADAR), fontsize=7)
+            panel.set_yticks([0, 0.5, 1], [])
+            panel.spines["polar"].set_visible(False)
+            panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), fontsize=7.5)
+        for panel in axes[len(groups) :]:
+            panel.remove()
+
+
+def gaps(page: Page, families: Families, exponents: dict[Axis, scaling.Exponent]) -> None:
+    caption = "The gap at the training length, with 95% intervals. Axes are logarithmic where an exponent is fitted."
+    with page.figure("gaps", caption, columns=len(families), height=2.6) as (figure, axes):
+        for panel, (axis, runs) in zip(axes, families.items(), strict=True):
+            sizes, (value, _, high) = np.array(list(map(axis.size, runs))), np.array(list(map(scaling.gap, runs))).T
+            panel.errorbar(sizes, value, np.nan_to_num(high - value, posinf=0), ls="", capsize=2, **style.series(0))
+            panel.set(xscale="log", xlabel=f"{axis.noun}, {axis.symbol}")
+            panel.set_xticks(sizes, [f"{size:,}" if size < 10**4 else _short(size) for size in sizes])
+            panel.xaxis.set_minor_locator(LogLocator(subs=()))
+            if (fit := exponents[axis].interval) is None:
+                panel.axhline(0, color=style.GREY, lw=0.6)
+                panel.set_title(textwrap.fill(exponents[axis].verdict.partition(" at ")[0], 28))
+            else:
+                _add_power_laws(panel, sizes, value, {"fit": fit.value, "theory": axis.theory})
+        figure.supylabel("gap (nats per token)")
+
+
+def _add_power_laws(panel: Axes, sizes: np.ndarray, values: np.ndarray, exponents: dict[str, float]) -> None:
+    middle_size, middle_value = np.exp(np.log(sizes).mean()), np.exp(np.log(values).mean())
+    for (name, exponent), look in zip(exponents.items(), ({}, {"color": style.GREY, "ls": "--"}), strict=True):
+        panel.plot(
+            sizes, middle_value * (sizes / middle_size) ** exponent, lw=1, label=f"{name}, {exponent:+.2f}", **look
+        )
+    panel.set_yscale("log")
+    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    panel.yaxis.set_minor_formatter(NullFormatter())
+    panel.legend(fontsize=7.5)
+
+
+def _short(count: int) -> str:
+    power = min(3, int(np.log10(count)) // 3)
+    return f"{count / 1000**power:.3g}{' kMB'[power]}"

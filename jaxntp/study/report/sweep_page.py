@@ -1,0 +1,170 @@
+"""The report of a sweep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxntp.config.checks import require
+from jaxntp.runs.folder import RunFolder
+from jaxntp.study.report import sweep_figures
+from jaxntp.study.report.page import Column, Page
+from jaxntp.study.sweeps import scaling
+from jaxntp.study.sweeps.results import AXES, Axis, Results, Run, family, read_results
+
+OPTIONAL_FILES = ("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf")
+_LARGEST_EXPONENT = 700
+
+
+def build(folder: RunFolder) -> Page:
+    results = read_results(folder)
+    runs = results.runs
+    require(bool(runs), f"No cell of {folder.path} is finished, so there is nothing to report. Run `jaxntp sweep`.")
+    families = {axis: family(runs, axis) for axis in AXES}
+    exponents = {axis: scaling.exponent(members, axis) for axis, members in families.items()}
+    varied = {axis: members for axis, members in families.items() if members}
+
+    page = Page(f"Sweep {folder.path.name}")
+    cells = sum(len(run.seeds) for run in runs)
+    page.paragraph(
+        f"{cells:,} of {cells + len(results.missing):,} cells are finished. The gap is test loss less training loss, "
+        "both at the training length. Li et al.'s rate for it is √(Θ/(N m)), for Θ parameters and N rows of m tokens."
+    )
+    page.bullets(_finding(axis, exponent) for axis, exponent in exponents.items())
+    if results.missing:
+        rows = [(cell.name, cell.config.train.seed, reason or "not finished") for cell, reason in results.missing]
+        page.table(
+            "unfinished",
+            "Cells that this report leaves out.",
+            [Column("run"), Column("seed", "d"), Column("why")],
+            rows,
+        )
+
+    page.heading("Loss by step")
+    sweep_figures.curves(page, runs, varied)
+    page.heading("Runs")
+    _add_runs(page, runs)
+    _add_lengths(page, results)
+    sweep_figures.radar(page, runs, varied)
+    page.heading("How the gap scales")
+    if varied:
+        sweep_figures.gaps(page, varied, exponents)
+    _add_scaling(page, runs, families, exponents)
+    return page
+
+
+def _finding(axis: Axis, exponent: scaling.Exponent) -> str:
+    name = f"{axis.noun.capitalize()} ({axis.symbol})"
+    if exponent.interval is None:
+        return f"{name}: {exponent.verdict}."
+    value, low, high = exponent.interval
+    return (
+        f"{name}: the gap's exponent is {value:+.2f} (95% interval {low:+.2f} to {high:+.2f}), where the theory has "
+        f"{axis.theory:+.1f}: {exponent.verdict}."
+    )
+
+
+def _deviation(values: Sequence[float] | np.ndarray) -> float | None:
+    return float(np.std(values, ddof=1)) if len(values) > 1 else None
+
+
+def _perplexity(losses: list[float]) -> float | None:
+    return math.exp(np.mean(losses)) if losses and np.mean(losses) < _LARGEST_EXPONENT else None
+
+
+def _add_runs(page: Page, runs: list[Run]) -> None:
+    counts = [Column(title, ",") for title in ("Θ", "L", "H", "d", "m", "N")]
+    columns = [
+        Column("run"),
+        *counts,
+        Column("share of data", ".0%"),
+        Column("tokens a step", ","),
+        Column("learning rate", ".1e"),
+    ]
+    columns += [Column("test length", ","), Column("perplexity", ",.2f"), Column("sd of loss", ".3f")]
+    rows = []
+    for run in runs:
+        model, data, train = run.config.model, run.config.data, run.config.train
+        losses = [seed.summary["test_loss"] for seed in run.seeds]
+        shape = run.parameters, model.layers, model.heads, model.width, data.seq_len, run.record["rows"]
+        protocol = data.fraction, train.batch_size * data.seq_len, train.learning_rate, run.config.eval_len
+        rows.append((run.name, *shape, *protocol, _perplexity(losses), _deviation(losses)))
+    caption = (
+        "As the paper's Table 3. Perplexity is e to the mean loss over seeds, and sd that loss's standard deviation. "
+        "Tokens a step include padding."
+    )
+    page.table("runs", caption, columns, rows)
+
+
+def _add_lengths(page: Page, results: Results) -> None:
+    columns = [Column("run"), Column("m", ",")]
+    columns += [Column(f"at {length}", ",.2f") for length in results.lengths]
+    columns += [Column(f"sd at {length}", ".3f") for length in results.lengths]
+    rows = []
+    for run in results.runs:
+        losses = [run.test_loss_at(length) for length in results.lengths]
+        rows.append((run.name, run.config.data.seq_len, *map(_perplexity, losses), *map(_deviation, losses)))
+    caption = (
+        "As the paper's Table 2: test perplexity at each length, within the training length m and beyond it, and the "
+        "standard deviation of the loss over seeds. A model with a table of positions is not scored past its end."
+    )
+    page.table("lengths", caption, columns, rows)
+
+
+def _add_scaling(
+    page: Page, runs: list[Run], families: dict[Axis, list[Run]], exponents: dict[Axis, scaling.Exponent]
+) -> None:
+    interval = [Column("from", "+.3f"), Column("to", "+.3f")]
+    page.table(
+        "exponents",
+        "Exponents of the gap, with 95% intervals from seeds and from the sampling of documents.",
+        [
+            Column("in"),
+            Column("runs", "d"),
+            Column("theory", "+.1f"),
+            Column("fitted", "+.3f"),
+            *interval,
+            Column("finding"),
+        ],
+        [
+            (
+                f"{axis.symbol}, {axis.noun}",
+                len(families[axis]),
+                axis.theory,
+                *(fit.interval or [None] * 3),
+                fit.verdict,
+            )
+            for axis, fit in exponents.items()
+        ],
+    )
+    columns = [Column("run"), Column("seeds", "d"), Column("real tokens a row", ".1f")]
+    columns += [
+        Column("train loss", ".3f"),
+        Column("test loss", ".3f"),
+        Column("gap", "+.3f"),
+        *interval,
+        Column("note"),
+    ]
+    rows = []
+    for run in runs:
+        gap = scaling.gap(run)
+        note = "two corpora" if run.config.data.test else "" if gap.low > 0 else scaling.NO_GAP
+        losses = run.loss("train").mean(), run.loss("test").mean()
+        ends = [end if math.isfinite(end) else None for end in gap[1:]]
+        rows.append(
+            (run.name, len(run.seeds), run.record["real_tokens"] / run.record["rows"], *losses, gap.value, *ends, note)
+        )
+    caption = "Losses and gaps at the training length, in nats per token, with 95% intervals."
+    if any(len(run.seeds) == 1 for run in runs):
+        caption += " An interval from one seed leaves out the spread over seeds."
+    page.table("gaps", caption, columns, rows)
+    if correlations := scaling.rank_correlations(runs):
+        page.table(
+            "correlations",
+            f"Rank correlation of each measure at the last step with the gap, over {len(runs)} runs. The p-values are "
+            "two-sided, and not corrected for the number of measures.",
+            [Column("measure"), Column("Kendall's coefficient", "+.2f"), Column("p", ".3f")],
+            [(name, *values) for name, values in correlations.items()],
+        )

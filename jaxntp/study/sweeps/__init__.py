@@ -1,0 +1,1 @@
+"""`jaxntp sweep`: many runs over seeds, and how their gaps scale."""

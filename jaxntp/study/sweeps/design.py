@@ -1,0 +1,139 @@
+"""A sweep's cells: read from YAML, and recorded in the sweep's folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxntp.config import Config
+from jaxntp.config.checks import require
+from jaxntp.config.loading import PRESETS, build_config, parse_overrides, read_yaml, settings_of
+from jaxntp.errors import UserError
+from jaxntp.runs.folder import MAY_CHANGE, RunFolder
+
+FORMAT_VERSION = 1
+RECORD = "sweep.json"
+MOST_CELLS = 10_000
+_LONGEST = 2**20
+
+
+class Cell(NamedTuple):
+    """One run at one seed."""
+
+    name: str
+    config: Config
+    """As asked for, not resolved."""
+
+    @property
+    def folder(self) -> str:
+        """A name that a file system might take wrongly is made plain, and kept apart from others by its hash."""
+        plain = re.sub(r"[^\w=,+.-]+", "-", self.name).strip(".-")[:60]
+        if plain != self.name or plain in ("report", "report.html", RECORD):
+            plain = f"{plain}-{hashlib.sha256(ascii(self.name).encode()).hexdigest()[:8]}".lstrip("-")
+        return f"{plain}/seed-{self.config.train.seed}"
+
+
+class Sweep(NamedTuple):
+    cells: list[Cell]
+    lengths: list[int]
+    """At which every finished cell is scored, beside its own."""
+
+
+def load_sweep(source: str, overrides: Sequence[str] = (), seeds: Sequence[int] | None = None) -> Sweep:
+    """`overrides` go over the shared settings and under each run's own."""
+    document = read_yaml(source, PRESETS / "sweeps", "sweep preset")
+    runs, grid = document.pop("runs", [{}]), document.pop("grid", {})
+    listed_seeds, lengths, needs = (document.pop(key, None) for key in ("seeds", "lengths", "needs"))
+    require(
+        isinstance(runs, list) and bool(runs) and all(isinstance(run, dict) for run in runs),
+        f"In {source}, runs must be a list of settings, such as - {{name: wide, model.width: 128}}.",
+    )
+    require(isinstance(grid, dict), f"In {source}, grid must map keys to lists, such as model.width: [64, 128].")
+    axes = settings_of(grid, source)
+    for key, values in axes.items():
+        require(isinstance(values, list) and bool(values), f"In {source}, the grid's {key} must be a list of values.")
+    seeds = _numbers(list(seeds) if seeds else listed_seeds, "seeds", 0, 2**31 - 1)
+    count = len(runs) * math.prod(map(len, axes.values())) * (len(seeds) or 1)
+    require(count <= MOST_CELLS, f"{source} has {count:,} cells, and the most is {MOST_CELLS:,}. Split it.")
+
+    shared, given = settings_of(document, source), parse_overrides(overrides)
+    for key in given.keys() & {*axes, *(["train.seed"] if seeds else [])}:
+        raise UserError(f"{source} varies {key}, so it cannot be overridden. Edit the file, or for seeds use --seeds.")
+    cells = []
+    for run, values in itertools.product(runs, itertools.product(*axes.values())):
+        point = dict(zip(axes, values, strict=True))
+        own = settings_of({key: value for key, value in run.items() if key not in ("name", "extends")}, source)
+        name = _name(run, own, point)
+        require(not seeds or "train.seed" not in own | point, f"{source} has both seeds and train.seed. Keep one.")
+        for seed in [{"train.seed": seed} for seed in seeds] or [{}]:
+            try:
+                config = build_config(
+                    settings_of({"extends": run.get("extends")}, source), shared, given, own, point, seed
+                )
+            except UserError as error:
+                raise UserError(f"In {source}, run {name}: {error}") from None
+            cells.append(Cell(name, config))
+
+    for key in needs if isinstance(needs, list) else [needs] * (needs is not None):
+        require(all(cell.config.flat().get(str(key)) for cell in cells), f"{source} needs {key}. Add {key}=SOURCE.")
+    folders = [cell.folder.casefold() for cell in cells]
+    require(len(set(folders)) == len(folders), f"Two runs of {source} have the same name. Give each a name of its own.")
+    return Sweep(cells, _numbers(lengths, "lengths", 1, _LONGEST))
+
+
+def _name(run: dict[str, Any], own: dict[str, Any], point: dict[str, Any]) -> str:
+    given = run.get("name", run.get("extends"))
+    require(isinstance(given, str | None), f"The name {given!r} is not text. Put it in quotes.")
+    spelled = point if "name" in run else own | point
+    return (
+        ",".join(filter(None, [given, *(f"{key.rpartition('.')[2]}={value}" for key, value in spelled.items())]))
+        or "base"
+    )
+
+
+def _numbers(values: Any, name: str, least: int, most: int) -> list[int]:
+    require(
+        values is None
+        or (isinstance(values, list) and all(type(each) is int and least <= each <= most for each in values)),
+        f"{name} must be a list of whole numbers from {least} to {most:,}, such as [8, 16]; not {values!r}.",
+    )
+    return list(dict.fromkeys(values or ()))
+
+
+def record_sweep(folder: RunFolder, sweep: Sweep) -> None:
+    """Cells may be added or dropped, but one that has begun keeps its settings."""
+    if (folder.path / RECORD).exists():
+        before = {cell.folder: cell.config.flat() for cell in read_sweep(folder).cells}
+        for cell in sweep.cells:
+            old, new = before.get(cell.folder, {}), cell.config.flat()
+            changed = [key for key in old if old[key] != new[key] and key not in MAY_CHANGE]
+            if changed and RunFolder(folder.path / cell.folder).holds_run():
+                raise UserError(
+                    f"{folder.path} holds a different sweep, which was left as it is: {cell.name} has {changed[0]} "
+                    f"{old[changed[0]]!r} there and {new[changed[0]]!r} here. Give --out another folder."
+                )
+    elif folder.path.exists():
+        require(
+            (folder.path.is_dir() and all(entry.name.startswith(".") for entry in folder.path.iterdir()))
+            or (folder.path / RECORD).exists(),  # another cell of a Slurm array has just begun it
+            f"{folder.path} already exists and is not a sweep. Give --out a new or empty folder.",
+        )
+    folder.path.mkdir(parents=True, exist_ok=True)
+    cells = [{"name": cell.name, "folder": cell.folder, **dataclasses.asdict(cell.config)} for cell in sweep.cells]
+    folder.write_json(RECORD, {"format_version": FORMAT_VERSION, "lengths": sweep.lengths, "cells": cells})
+
+
+def read_sweep(folder: RunFolder) -> Sweep:
+    record = folder.read_json(RECORD)
+    if (version := record.get("format_version")) != FORMAT_VERSION:
+        raise UserError(f"{folder.path} has format_version {version}; this jaxntp knows {FORMAT_VERSION}. Upgrade it.")
+    cells = [
+        Cell(cell["name"], build_config(settings_of({key: cell[key] for key in vars(Config())}, RECORD)))
+        for cell in record["cells"]
+    ]
+    return Sweep(cells, record["lengths"])

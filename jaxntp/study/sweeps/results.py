@@ -1,0 +1,107 @@
+"""What a sweep's finished cells measured, gathered by run, and which runs differ in one thing alone."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxntp.config import Config
+from jaxntp.runs.folder import MAY_CHANGE, RunFolder
+from jaxntp.study.history import History, read_history
+from jaxntp.study.sweeps.design import Cell, read_sweep
+
+SCORES = "scores.json"
+"""In a cell's folder. It is written last, and marks the cell as finished."""
+FAILURE = "-failed.txt"
+GROUPS = 32
+"""Documents are scored in this many groups, by content hash, so that their sampling error can be told."""
+
+
+class Seed(NamedTuple):
+    summary: dict[str, Any]
+    scores: dict[str, Any]
+    history: History
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    config: Config
+    record: dict[str, Any]
+    """Its `data.json`."""
+    seeds: list[Seed]
+
+    @property
+    def parameters(self) -> int:
+        return self.seeds[0].summary["parameters"]
+
+    def sums(self, split: str, what: str) -> Float[np.ndarray, "seeds groups"]:
+        return np.array([seed.scores[split][what] for seed in self.seeds])
+
+    def loss(self, split: str) -> Float[np.ndarray, "seeds"]:
+        """At the training length."""
+        return self.sums(split, "nats").sum(1) / self.sums(split, "tokens").sum(1)
+
+    def test_loss_at(self, length: int) -> list[float]:
+        return [each["loss"] for seed in self.seeds for each in seed.scores["results"] if each["length"] == length]
+
+
+class Results(NamedTuple):
+    runs: list[Run]
+    """Those with a finished seed."""
+    lengths: list[int]
+    missing: list[tuple[Cell, str | None]]
+    """Each cell that is not finished, and why if it failed."""
+
+
+class Axis(NamedTuple):
+    symbol: str
+    noun: str
+    theory: float
+    """The exponent in Li et al.'s rate sqrt(Theta/(N m))."""
+    keys: tuple[str, ...]
+    size: Callable[[Run], int]
+
+
+_SHAPE = tuple(f"model.{key}" for key in ("layers", "heads", "width", "kv_heads", "head_dim", "mlp_width"))
+AXES = (
+    Axis("m", "training length", -0.5, ("data.seq_len",), lambda run: run.config.data.seq_len),
+    Axis("N", "training rows", -0.5, ("data.fraction", "data.max_documents"), lambda run: run.record["rows"]),
+    Axis("Θ", "parameters", 0.5, _SHAPE, lambda run: run.parameters),
+)
+
+
+def read_results(folder: RunFolder) -> Results:
+    sweep, runs, missing = read_sweep(folder), dict[str, Run](), []
+    for cell in sweep.cells:
+        run, failure = RunFolder(folder.path / cell.folder), folder.path / f"{cell.folder}{FAILURE}"
+        if (run.path / SCORES).exists():
+            seed = Seed(run.read_json("summary.json"), run.read_json(SCORES), read_history(run))
+            runs.setdefault(cell.name, Run(cell.name, cell.config, run.read_json("data.json"), [])).seeds.append(seed)
+        else:
+            missing.append((cell, failure.read_bytes().decode().strip() if failure.exists() else None))
+    lengths = {each["length"] for run in runs.values() for seed in run.seeds for each in seed.scores["results"]}
+    return Results(list(runs.values()), sorted(lengths), missing)
+
+
+def family(runs: list[Run], axis: Axis) -> list[Run]:
+    """The most runs, on one corpus, that differ along `axis` alone; in its order, and none if there are not two.
+
+    Sizes may have learning rates of their own, as the paper's do.
+    """
+    found: list[list[Run]] = []
+    for free in (axis.keys, (*axis.keys, "train.learning_rate")) if axis.keys == _SHAPE else (axis.keys,):
+        groups = collections.defaultdict(list)
+        for run in runs:
+            fixed = {
+                key: value for key, value in run.config.flat().items() if key not in (*free, *MAY_CHANGE, "train.seed")
+            }
+            groups[json.dumps([fixed, run.record["fingerprint"]])].append(run)
+        found += [group for group in groups.values() if len(set(map(axis.size, group))) == len(group) > 1]
+    return sorted(max(found, key=len, default=[]), key=axis.size)

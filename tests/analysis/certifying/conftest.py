@@ -1,0 +1,33 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxntp.analysis.certifying.tally import Scorer
+from jaxntp.config import MeshConfig
+from jaxntp.data import Documents
+from jaxntp.model.execution import Execution
+from jaxntp.training.mesh import build_mesh, param_shardings
+
+
+@pytest.fixture(scope="session")
+def as_documents():
+    """Lists of ids, each with its begin token."""
+
+    def build(texts, hashes=None):
+        lengths = np.array(list(map(len, texts)), np.int32)
+        hashes = np.array(range(len(texts)) if hashes is None else hashes, np.uint64)
+        return Documents(np.concatenate(texts), hashes, lengths.cumsum() - lengths, lengths, np.zeros(len(texts), "u1"))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def scoring():
+    """A scorer, its execution, and a function that places weights for it."""
+
+    def build(model, context, **layout):
+        mesh = build_mesh(MeshConfig(**({"data": 1} | layout)), model)
+        execution = Execution("reference", mesh=mesh)
+        return Scorer(model, context, execution), execution, lambda p: jax.device_put(p, param_shardings(model, mesh))
+
+    return build

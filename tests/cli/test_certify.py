@@ -1,0 +1,192 @@
+import contextlib
+import hashlib
+import io
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+from scipy import special
+
+import jaxntp
+from jaxntp import data
+from jaxntp.analysis.audit import Audit
+from jaxntp.analysis.certifying import eligibility
+from jaxntp.cli.main import main
+from jaxntp.config.loading import load_config
+
+
+@pytest.fixture(scope="module")
+def certified(tiny_run, tmp_path_factory):
+    run = shutil.copytree(tiny_run, tmp_path_factory.mktemp("certified") / "run")
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main(["certify", str(run), "--steps", "20", "--json"]) == 0
+    return run, json.loads(out.getvalue())
+
+
+@pytest.fixture
+def bundle(certified, tmp_path):
+    return shutil.copytree(certified[0] / "certificate", tmp_path / "published")
+
+
+def rehash(bundle):
+    names = [line[66:] for line in (bundle / "SHA256SUMS").read_text().splitlines()]
+    sums = [f"{hashlib.sha256((bundle / name).read_bytes()).hexdigest()}  {name}\n" for name in names]
+    (bundle / "SHA256SUMS").write_text("".join(sums))
+
+
+def test_each_certificate_is_numpys_from_the_files_size_and_the_decoded_model(certified):
+    run, report = certified
+    model, bounds = jaxntp.load(run / "certificate"), {each["name"]: each for each in report["bounds"]}
+    corpus = data.reopen_corpus(run, model.run_config().data)
+    bits = 8 * (run / "certificate/weights.bin").stat().st_size
+    bits += 2 * math.log2(bits) + math.log2(len(report["grids"]["smoothing"]))
+
+    def predictions(documents):
+        for text in map(np.array, {tuple(documents[index]) for index in range(len(documents))}):
+            logits = model.logits(np.pad(text[:-1], (0, 64 - len(text) + 1)).reshape(-1, 16))
+            p = special.softmax(np.asarray(logits, np.float64).reshape(64, -1)[: len(text) - 1], -1)
+            yield p[np.arange(len(p)), text[1:]], special.entr(p).sum(1)
+
+    train, test = list(predictions(corpus.train)), list(predictions(corpus.test))
+    for name, texts, cost in [
+        ("document", train, bits),
+        ("token", train, bits + 64),
+        ("held_out", test, 0),
+        ("freedman", train, bits),
+    ]:
+        alpha = bounds[name]["smoothing"]
+        width, losses = (
+            math.log(1 + (1 - alpha) * 258 / alpha),
+            [-np.log((1 - alpha) * p + alpha / 258) for p, _ in texts],
+        )
+        samples = np.hstack(losses) if name in ("token", "freedman") else np.array(list(map(np.mean, losses)))
+        complexity = (cost * math.log(2) + math.log(12 / 0.05)) / len(samples)
+        gap = width * math.sqrt(complexity / 2)
+        if name == "freedman":
+            a, grid = (np.hstack([h for _, h in texts]) - math.log(1 - alpha) - samples) / width, report["grids"][name]
+            complexity += math.log(len(grid)) / len(samples)
+            gap = width * min((complexity + np.mean(s * a - np.log1p(s * a))) / s for s in grid)
+        assert bounds[name]["value"] == pytest.approx(samples.mean() + gap, abs=1e-5)
+        assert bounds[name]["vacuous"] == (bounds[name]["value"] >= math.log(258))
+
+
+def test_the_report_names_targets_shares_delta_and_repeats_the_runs_own_figures(certified):
+    run, report = certified
+    summary = json.loads((run / "summary.json").read_text())
+    assert [(each["name"], each["kind"], each["target"]) for each in report["bounds"]] == [
+        ("document", "certificate", "fresh_documents"),
+        ("token", "certificate", "training_contexts"),
+        ("freedman", "certificate", "training_contexts"),
+        ("held_out", "certificate", "fresh_documents"),
+    ]
+    assert sum(each["delta"] for each in report["bounds"]) == pytest.approx(0.05)
+    assert (report["uniform"], report["unigram"]) == pytest.approx((math.log(258), summary["unigram_loss"]))
+    assert report["test_loss"] == pytest.approx(summary["test_loss"], rel=1e-5)
+    assert any("weak" in note for note in report["notes"])
+    assert "freedman" in (run / "report/bounds.csv").read_text()
+
+
+def test_a_copied_bundle_verifies_on_a_moved_and_reordered_corpus_but_on_no_other(
+    command, bundle, tiny_settings, tmp_path
+):
+    lines = (tmp_path / tiny_settings[0].partition("=")[2]).read_text().splitlines(keepends=True)
+    (tmp_path / "moved.jsonl").write_text("".join(lines[::-1]))
+    status, out, _ = command("certify", "--verify", bundle, "--data", tmp_path / "moved.jsonl", "--fsdp", 2)
+    assert status == 0 and "Verified" in out and "vacuous" in out
+    (tmp_path / "other.jsonl").write_text("".join(lines).replace("cat", "cot", 1))
+    status, _, err = command("certify", "--verify", bundle, "--data", tmp_path / "other.jsonl")
+    assert status == 2 and "different corpus" in err
+
+
+def test_any_changed_byte_of_any_file_fails_verification(command, bundle):
+    rng, files = np.random.default_rng(0), sorted(bundle.iterdir())
+    assert len(files) == 6
+    for file in files:
+        content = file.read_bytes()
+        for place in (0, len(content) - 1, *rng.integers(len(content), size=6)):
+            file.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+            status, out, _ = command("certify", bundle, "--verify")
+            assert status == 1 and "Not verified" in out, (file, place)
+        file.write_bytes(content)
+
+
+def test_a_forged_value_or_grid_fails_even_with_fresh_hashes(command, bundle):
+    report = json.loads((bundle / "certificate.json").read_text())
+    report["bounds"][2]["value"] -= 0.001
+    report["grids"]["smoothing"].pop()
+    (bundle / "certificate.json").write_text(json.dumps(report))
+    rehash(bundle)
+    status, out, _ = command("certify", bundle, "--verify", "--json")
+    assert status == 1
+    assert [problem.split()[0] for problem in json.loads(out)["problems"]] == [
+        "bounds.freedman.value",
+        "grids.smoothing.7",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["{run}", "--delta", "1"], "--delta"),
+        (["{run}", "--delta", "nan"], "--delta"),
+        (["{run}", "--steps", "-1"], "--steps"),
+        (["{run}", "--verify", "--delta", "0.1"], "neither"),
+        (["{run}", "--test-data", "x"], "no data.test"),
+        (["{run}/certificate"], "Add --verify"),
+        (["{run}/checkpoints"], "not a run"),
+        (["{run}/checkpoints", "--verify"], "no SHA256SUMS"),
+    ],
+)
+def test_a_mistake_is_named(command, certified, words, message):
+    status, _, err = command("certify", *(word.format(run=certified[0]) for word in words))
+    assert status == 2 and message in err
+
+
+def standings(*settings):
+    config = load_config(None, list(map(str, settings)))
+    corpus = data.open_corpus(config.data, vocab_size=300)
+    saw = eligibility.start_saw_test(config, corpus)
+    return eligibility.standings(config, corpus.record(), Audit(None, 0, 0, 1), test_documents=1, start_saw_test=saw)
+
+
+def withheld(found):
+    return {name: each.refusal for name, each in found.items() if each.refusal}
+
+
+def test_pieces_of_one_file_lose_only_the_certificates_that_need_independence(tmp_path):
+    (tmp_path / "play.txt").write_text("".join(f"line {number} of one long play\n" for number in range(3000)))
+    found = withheld(standings(f"data.train={tmp_path}/play.txt"))
+    assert found.keys() == {"document", "held_out"} and all("pieces" in reason for reason in found.values())
+    declared = standings(f"data.train={tmp_path}/play.txt", "data.documents=line")
+    assert not withheld(declared) and "data.documents" in " ".join(declared["document"].assumptions)
+
+
+def test_a_tokenizer_that_saw_the_test_text_voids_held_out_and_an_unknown_one_is_assumed_clean(tiny_settings, tmp_path):
+    corpus = data.open_corpus(load_config(None, tiny_settings[:1]).data, vocab_size=300)
+    fitted = corpus._splits.tokenizer
+    (tmp_path / "test.jsonl").write_text(json.dumps({"text": corpus.tokenizer.decode(fitted[0][1:-1])}))
+    assert withheld(standings(tiny_settings[0], f"data.test={tmp_path}/test.jsonl")).keys() == {"held_out"}
+    (tmp_path / "bare.model").write_bytes(corpus.tokenizer.model)
+    found = standings(tiny_settings[0], f"data.tokenizer={tmp_path}/bare.model")
+    assert all("came from elsewhere" in " ".join(each.assumptions) for each in found.values())
+
+
+def test_starting_weights_are_assumed_clean_unless_they_are_known_to_have_seen_the_test_split(tiny_settings, tiny_run):
+    same = standings(*tiny_settings, f"train.init_from={tiny_run}")
+    assert not withheld(same) and "starting weights" in " ".join(same["held_out"].assumptions)
+    wider = standings(*tiny_settings, f"train.init_from={tiny_run}", "data.test_share=0.5")
+    assert withheld(wider).keys() == {"held_out"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", ["gpt2", "paper"])
+def test_other_blocks_on_pieces_of_a_file_certify_and_verify(command, tiny_settings, block, tmp_path):
+    (tmp_path / "play.txt").write_text("".join(f"line {number} of one long play\n" for number in range(3000)))
+    settings = f"data.train={tmp_path}/play.txt", f"model.block={block}", "data.packing=truncate"
+    assert command("train", *tiny_settings, *settings, "--out", tmp_path / "run")[0] == 0
+    status, out, _ = command("certify", tmp_path / "run", "--steps", 100)
+    assert status == 0 and "document is withheld" in out and "held_out is withheld" in out
+    status, out, _ = command("certify", tmp_path / "run", "--verify", "--json")
+    assert status == 0 and not any(each["vacuous"] for each in json.loads(out)["bounds"])

@@ -1,0 +1,75 @@
+import base64
+import csv
+import html.parser
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from jaxntp.runs.folder import RunFolder
+from jaxntp.study.history import read_history
+from jaxntp.study.report.page import rounded_up
+
+
+class Parsed(html.parser.HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(file.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_runs_page_holds_its_files_asks_for_nothing_and_keeps_text_as_text(command, tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "<b>$a$ & 猫")
+    (run / "sample.txt").write_text("</pre><script>alert(1)</script>")
+    assert command("report", run)[0] == 0
+    page, summary = Parsed(run / "report.html"), json.loads((run / "summary.json").read_text())
+    assert run.name in page.text and "<script>alert(1)" in page.text
+    assert not {"script", "b"} & {tag for tag, _ in page.tags}
+    assert all(
+        value.startswith("data:") for _, each in page.tags for key, value in each.items() if key in ("src", "href")
+    )
+    held = {each["download"]: base64.b64decode(each["href"].partition(",")[2]) for tag, each in page.tags if tag == "a"}
+    assert held == {file.name: file.read_bytes() for file in (run / "report").iterdir()}
+    for name in ("loss", "loss-by-position", "norms", "bounds"):
+        assert held[f"{name}.png"].startswith(b"\x89PNG") and held[f"{name}.pdf"].startswith(b"%PDF")
+    assert f"a gap of {summary['test_loss'] - summary['train_loss']:+.3f}" in page.text
+    assert [float(row["B"]) for row in csv.DictReader(held["layers.csv"].decode().splitlines())] == summary["norms"][
+        "B"
+    ]
+
+
+def test_a_run_that_was_stopped_before_any_evaluation_is_reported_as_such(command, tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    (run / "summary.json").unlink()
+    rows = (run / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (run / "metrics.jsonl").write_text(rows[0] + rows[1][:20])
+    assert command("report", run)[0] == 0
+    assert "unfinished" in (text := Parsed(run / "report.html").text) and "not been evaluated" in text
+    for content, message in [("", "no step yet"), ("{}\n", "damaged")]:
+        (run / "metrics.jsonl").write_text(content)
+        status, _, err = command("report", run)
+        assert status == 2 and message in err
+    assert "neither a run nor a sweep" in command("report", tmp_path)[2]
+
+
+def test_a_long_history_is_thinned_but_keeps_its_ends_and_every_evaluation(tmp_path):
+    rows = [{"step": step, "train/loss": step, "train/tokens": 1 + step % 2} for step in range(1, 5004)]
+    for step in (4, 2501):
+        rows[step - 1]["eval/test_loss"] = 0
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    history = read_history(RunFolder.at(tmp_path))
+    steps = [row["step"] for row in history.rows]
+    assert (steps[0], steps[-1]) == (1, 5003) and 500 <= len(steps) <= 1001 and len(set(np.diff(steps[:-1]))) == 1
+    assert [row["step"] for row in history.evaluations] == [4, 2501]
+    assert history.evaluations[0]["batch_loss"] == pytest.approx((2 + 2 + 6 + 4) / 6)
+
+
+def test_a_printed_bound_is_never_below_the_proved_one():
+    assert [rounded_up(value, 3) for value in (4.2711, 4.25, 1234.5)] == ["4.272", "4.250", "1,234.500"]

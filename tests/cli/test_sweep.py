@@ -1,0 +1,86 @@
+import contextlib
+import csv
+import io
+import json
+import math
+import shutil
+
+import pytest
+
+from jaxntp.cli.main import main
+
+NAME = '=<script>alert("$x$")</script>猫'
+SWEEP = f"""
+seeds: [0, 1]
+lengths: [8, 16]
+train: {{save_every: 0}}
+runs:
+  - {{name: short, data.seq_len: 8}}
+  - {{name: broken, data.train: absent.txt}}
+  - {{name: {json.dumps(NAME)}}}
+"""
+
+
+@pytest.fixture(scope="module")
+def swept(tiny_settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    (folder / "sweep.yaml").write_text(SWEEP)
+    words = ["sweep", str(folder / "sweep.yaml"), *tiny_settings, "mesh.data=1", "--json"]
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        status = main([*words, "--out", str(folder / "out")])
+    return words, folder / "out", status, json.loads(out.getvalue())["cells"]
+
+
+def table(folder, name):
+    with (folder / "report" / f"{name}.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_sweep_carries_on_past_a_failed_cell_and_says_which(swept):
+    _, out, status, cells = swept
+    assert status == 1 and [cell["status"] for cell in cells] == ["finished"] * 2 + ["failed"] * 2 + ["finished"] * 2
+    assert "absent.txt" in cells[2]["reason"]
+    assert [(row["run"], "absent.txt" in row["why"]) for row in table(out, "unfinished")] == [("broken", True)] * 2
+
+
+def test_a_cell_is_the_run_that_train_gives_and_its_tables_hold_evals_losses(swept, tiny_run, command):
+    _, out, _, cells = swept
+    assert (out / cells[4]["folder"] / "metrics.jsonl").read_text() == (tiny_run / "metrics.jsonl").read_text()
+    runs = [out / cell["folder"] for cell in cells[:2]]
+    beyond = [json.loads(command("eval", run, "--lengths", 16, "--json")[1])["results"][0]["loss"] for run in runs]
+    assert float(table(out, "lengths")[0]["at 16"]) == pytest.approx(math.exp(sum(beyond) / 2), rel=1e-5)
+    own = [json.loads((run / "summary.json").read_text())["test_loss"] for run in runs]
+    assert float(table(out, "gaps")[0]["test loss"]) == pytest.approx(sum(own) / 2, rel=1e-6)
+
+
+def test_a_runs_name_stays_text_in_the_page_and_the_spreadsheets(swept):
+    page = (swept[1] / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;" in page
+    assert [row["run"] for row in table(swept[1], "runs")] == ["short", f"'{NAME}"]
+
+
+def test_again_it_skips_what_is_done_and_one_cell_runs_by_index(swept, command, tmp_path):
+    words, out, _, cells = swept
+    out = shutil.copytree(out, tmp_path / "out")
+    scores = out / cells[1]["folder"] / "scores.json"
+    before = scores.read_text()
+    scores.unlink()
+    for index, expected in [(0, "skipped"), (1, "finished")]:
+        status, printed, _ = command(*words, "--out", out, "--cell", index)
+        assert status == 0 and [cell["status"] for cell in json.loads(printed)["cells"]] == [expected]
+    assert scores.read_text() == before
+
+
+def test_other_settings_a_foreign_folder_and_a_wrong_index_are_refused_and_change_nothing(swept, command, tiny_run):
+    words, out, _, _ = swept
+    before = (out / "sweep.json").read_bytes()
+    for extra, message in [
+        (["train.steps=13", "--out", out], "train.steps 12 there and 13 here"),
+        (["--out", tiny_run], "not a sweep"),
+        (["--out", out, "--cell", 6], "0 to 5"),
+        ([], "--out"),
+    ]:
+        status, _, err = command(*words, *extra)
+        assert status == 2 and message in err
+    assert (out / "sweep.json").read_bytes() == before
+    assert len(json.loads(command(*words, "--list")[1])["cells"]) == 6

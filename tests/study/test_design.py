@@ -1,0 +1,80 @@
+import dataclasses
+
+import pytest
+
+from jaxntp.config.loading import load_config
+from jaxntp.errors import UserError
+from jaxntp.study.sweeps.design import load_sweep
+
+
+@pytest.fixture
+def sweep_of(tmp_path):
+    def load(text, *words, **options):
+        (tmp_path / "sweep.yaml").write_text(text)
+        return load_sweep(str(tmp_path / "sweep.yaml"), words, **options)
+
+    return load
+
+
+def test_paper_is_the_nine_presets_of_table_3_on_the_users_data():
+    cells = load_sweep("paper", ["data.train=mine"]).cells
+    assert [cell.config for cell in cells] == [load_config(f"minintp-{n}", ["data.train=mine"]) for n in range(1, 10)]
+    with pytest.raises(UserError, match=r"needs data\.train"):
+        load_sweep("paper")
+
+
+def test_paper_small_has_four_lengths_three_shares_four_sizes_and_three_seeds():
+    configs = [cell.config for cell in load_sweep("paper-small").cells]
+    aspects = [(each.data.seq_len, each.data.fraction, each.model, each.train.seed) for each in configs]
+    assert len(set(aspects)) == 27 and [len(set(each)) for each in zip(*aspects, strict=True)] == [4, 3, 4, 3]
+
+
+def test_runs_are_crossed_with_the_grid_and_the_seeds_and_later_layers_win(sweep_of):
+    text = """
+    model: {width: 32, layers: 3}
+    train.steps: 7
+    seeds: [5, 6]
+    runs: [{name: deep, model: {layers: 9}}, {train.epochs: 2}]
+    grid: {data: {seq_len: [8, 16]}}
+    """
+    cells = sweep_of(text, "model.layers=4", "model.width=48").cells
+    assert [cell.folder for cell in cells[:3]] == [
+        "deep,seq_len=8/seed-5",
+        "deep,seq_len=8/seed-6",
+        "deep,seq_len=16/seed-5",
+    ]
+    found = [(c.model.layers, c.model.width, c.data.seq_len, c.train.steps, c.train.epochs) for _, c in cells[::2]]
+    assert found == [(9, 48, 8, 7, None), (9, 48, 16, 7, None), (4, 48, 8, None, 2), (4, 48, 16, None, 2)]
+    assert [dataclasses.asdict(cell.config)["train"]["seed"] for cell in sweep_of(text, seeds=[1]).cells] == [1] * 4
+
+
+def test_no_name_leaves_the_sweeps_folder_or_meets_another(sweep_of):
+    cells = sweep_of(
+        'runs: [{name: "../x"}, {name: "..//x"}, {name: x}, {name: report}, {name: "/"}, {name: ..}]'
+    ).cells
+    folders = [cell.folder.removesuffix("/seed-0") for cell in cells]
+    assert len(set(folders)) == 6 and not any("/" in name or name in ("", "..", "report") for name in folders)
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "message"),
+    [
+        ("runs: []", [], "runs must be a list"),
+        ("runs: [a]", [], "runs must be a list"),
+        ("grid: [1]", [], "grid must map"),
+        ("grid: {model.width: 8}", [], "list of values"),
+        ("grid: {model.widht: [8]}", [], "Did you mean 'model.width'"),
+        ("grid: {model.width: [8]}", ["model.width=16"], "cannot be overridden"),
+        ("seeds: [0]", ["train.seed=1"], "--seeds"),
+        ("seeds: 3", [], "seeds must be a list"),
+        ("seeds: [0]\ngrid: {train.seed: [1]}", [], "both seeds and"),
+        ("lengths: [0]", [], "lengths must be a list"),
+        ("runs: [{name: a}, {name: A}]", [], "same name"),
+        ("runs: [{name: 010}]", [], "in quotes"),
+        ("runs: [{name: odd, model.width: 7}]", [], "run odd: model.width"),
+        ("grid: {" + ", ".join(f"key{n}: [1, 2]" for n in range(60)) + "}", [], "the most is 10,000"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(sweep_of, text, words, message):
+    with pytest.raises(UserError, match=message):
+        sweep_of(text, *words)

@@ -1,0 +1,82 @@
+"""On made-up sweeps whose gaps follow a known power law."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from jaxntp.config import Config, DataConfig, ModelConfig, TrainConfig
+from jaxntp.study.history import History
+from jaxntp.study.sweeps import scaling
+from jaxntp.study.sweeps.results import AXES, GROUPS, Run, Seed, family
+
+LENGTH, ROWS, SIZE = AXES
+
+
+def made_up(length=64, gap=0.2, *, documents=(0, 0), seeds=(0,), config=None, parameters=1, last=None, corpus="a"):
+    """`documents` and `seeds` are added to the losses of each split's groups, and to the test loss of each seed."""
+
+    def scores(shift):
+        losses = {
+            "train": 3 + documents[0] + np.zeros(GROUPS),
+            "test": 3 + gap + shift + documents[1] + np.zeros(GROUPS),
+        }
+        return {split: {"nats": 100 * loss, "tokens": [100] * GROUPS} for split, loss in losses.items()}
+
+    found = [Seed({"parameters": parameters}, scores(shift), History([last], [])) for shift in seeds]
+    return Run(
+        str(length), config or Config(data=DataConfig(seq_len=length)), {"rows": 9, "fingerprint": corpus}, found
+    )
+
+
+def test_an_exact_power_law_gives_its_exponent_and_a_verdict():
+    for power, verdict in [(-1.0, "steeper"), (-0.2, "shallower"), (0.3, "opposite"), (-0.5, "agrees")]:
+        runs = [made_up(m, m**power, seeds=(-1e-4, 1e-4)) for m in (8, 16, 64)]
+        fit = scaling.exponent(runs, LENGTH)
+        assert fit.interval.value == pytest.approx(power) and verdict in fit.verdict
+
+
+def test_intervals_cover_the_truth_about_95_times_in_100_when_runs_share_their_documents():
+    covered = []
+    for rng in map(np.random.default_rng, range(400)):
+        documents = rng.normal(0, 0.05, (2, GROUPS))
+        runs = [made_up(m, m**-0.5, documents=documents, seeds=rng.normal(0, 0.005, 3)) for m in (8, 16, 32, 64)]
+        slope, gap = scaling.exponent(runs, LENGTH).interval, scaling.gap(runs[0])
+        covered.append((slope.low <= -0.5 <= slope.high, gap.low <= 8**-0.5 <= gap.high))
+    assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=0.03)
+
+
+def test_no_exponent_is_claimed_without_a_gap_without_a_trend_or_across_corpora():
+    noisy = {"seeds": (-0.01, 0, 0.01)}
+    fit = scaling.exponent([made_up(8, 0.3, **noisy), made_up(16, 0.01, **noisy), made_up(32, -0.2, **noisy)], LENGTH)
+    assert fit == (None, "no measurable gap at m = 16; 32")
+    assert "no measurable gap" in scaling.exponent([made_up(m, 0.3, **noisy) for m in (8, 16)], LENGTH).verdict
+    runs = [made_up(m, 1 / m, config=Config(data=DataConfig(seq_len=m, test=("other",)))) for m in (8, 16)]
+    assert scaling.exponent(runs, LENGTH) == (None, "not fitted: the test text is another corpus")
+
+
+def test_a_family_differs_in_one_thing_on_one_corpus_but_sizes_may_have_their_own_rates():
+    base, short, elsewhere = made_up(128), made_up(8), made_up(16, corpus="b")
+    wide = made_up(config=Config(ModelConfig(width=128), train=TrainConfig(learning_rate=1e-3)), parameters=4)
+    both = dataclasses.replace(wide, config=dataclasses.replace(wide.config, data=DataConfig(seq_len=32)))
+    runs = [base, short, elsewhere, wide]
+    assert family(runs, LENGTH) == [short, base] and family(runs, SIZE) == [base, wide] and family(runs, ROWS) == []
+    assert family([base, both], LENGTH) == family([base, both], SIZE) == []
+
+
+def test_rank_correlations_count_concordant_pairs():
+    def last(b, r):
+        lists = {f"norms/{key}": [0, b] for key in ("B", "B_spectral_estimate", "C", "frobenius/up")}
+        scalars = (
+            "norms/rho_L",
+            "norms/log_s_L",
+            "norms/log_s_L_spectral_estimate",
+            "norms/tau",
+            "train/gradient_norm",
+        )
+        return lists | dict.fromkeys(scalars, 1.0) | {"norms/R": r}
+
+    runs = [made_up(gap=gap, last=last(b, r)) for gap, b, r in [(0.1, 1, 4), (0.2, 2, 3), (0.3, 4, 2), (0.4, 3, 1)]]
+    found = scaling.rank_correlations(runs)
+    assert found["largest B"][0] == pytest.approx((5 - 1) / 6) and found["R"] == pytest.approx((-1, 2 / 24))
+    assert "tau" not in found
