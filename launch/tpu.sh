@@ -188,8 +188,8 @@ require_count --restarts "$restarts" 0
 source=$(resolve_source "$source")
 if [[ $action == run ]]; then
   require_words
-  [[ ${words[0]} != train || " ${words[*]}" =~ \ --out[\ =]gs:// ]] ||
-    fail "Give train --out gs://BUCKET/RUN. Workers share no disk, and theirs go with the slice."
+  [[ ! ${words[0]} =~ ^(train|sweep)$ || " ${words[*]}" =~ \ --out[\ =]gs:// ]] ||
+    fail "Give ${words[0]} --out gs://BUCKET/RUN. Workers share no disk, and theirs go with the slice."
   [[ ! " ${words[*]}" =~ \ (data\.(train|test)=|--data[\ =])gs:// ]] ||
     fail "jaxntp reads data from each worker's disk. Give --copy gs://BUCKET/corpus, and then data.train=corpus."
 elif ((${#words[@]})); then

@@ -58,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
         if found is not None and args.verify:
             return _print_verification(issuing.verify(found, options), args.json, hosts.is_first())
         report = issuing.certify(folder, options, delta=delta, steps=args.steps)
+    hosts.on_first(lambda: write_after(folder))
     if hosts.is_first():
-        write_after(folder)
         (print_json if args.json else _print_report)(report)
         stderr.print(f"The bundle is in {folder.path / bundle.FOLDER}")
     return 0 if report["bounds"] else 1
@@ -93,11 +93,11 @@ def _print_report(report: dict[str, Any]) -> None:
     stdout.print(
         f"{model['parameters']:,} parameters in {model['bytes']:,} bytes, "
         f"{8 * model['bytes'] / model['parameters']:.2f} bits each. Losses are nats per token. "
-        f"With probability {1 - report['delta']:.12g}, all of these upper bounds hold:"
+        f"With probability at least 1 - {report['delta']:g}, all of these upper bounds hold:"
     )
     print_table(("certificate", "target", "loss", "top-1 error", "top-10 error"), map(row, report["bounds"]))
     measured = {
-        "guessing": report["uniform"],
+        "guessing": min([report["uniform"], *(each["guessing"] for each in report["bounds"])]),
         "unigram model, test split": report["unigram"],
         "the run's own weights, test split": report["test_loss"],
         "compressed model, test split": model["test_loss"],

@@ -32,9 +32,17 @@ stderr = _ProgressConsole(markup=False, emoji=False, highlight=False, soft_wrap=
 
 
 class _Handler(logging.Handler):
+    """Says each thing once, although every cell of a sweep opens the corpus and chooses a kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        stderr.print("warning: " * warning + record.getMessage(), style="yellow" if warning else None)
+        warning, message = record.levelno >= logging.WARNING, record.getMessage()
+        if message not in self._said:
+            stderr.print("warning: " * warning + message, style="yellow" if warning else None)
+        self._said.add(message)
 
 
 def log_to_stderr() -> None:

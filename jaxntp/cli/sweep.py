@@ -64,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
         return 128 + (stop.signal or signal.SIGTERM)
     if hosts.is_first():
         _print_cells(list(rows.values()), args.json)
-        if args.cell is None and any(row["status"] != "failed" for row in rows.values()):
-            stderr.print(f"The report is {write_report(folder)}")
+    if args.cell is None and any(row["status"] != "failed" for row in rows.values()):
+        hosts.on_first(lambda: stderr.print(f"The report is {write_report(folder)}"))
     return int(any(row["status"] == "failed" for row in rows.values()))
 
 

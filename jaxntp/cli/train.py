@@ -54,16 +54,15 @@ def run(args: argparse.Namespace) -> int:
     if summary is None:
         stderr.print(f"Stopped and saved at step {step}. The same command resumes.")
         return 128 + (received or signal.SIGTERM)
-    if not hosts.is_first():
-        return 0
-    (print_json if args.json else _print_summary)(summary)
+    if hosts.is_first():
+        (print_json if args.json else _print_summary)(summary)
     # One host cannot run a model that lies on several.
     sample = model.sample(tokens=96) if jax.process_count() == 1 else None
     if sample is not None and not args.json:
         stdout.print("A sample:", style="bold")
         print(printable(sample), end="\n\n")
-    write_after(RunFolder.at(out), sample)
-    if not args.json:
+    hosts.on_first(lambda: write_after(RunFolder.at(out), sample))
+    if hosts.is_first() and not args.json:
         stdout.print(f"The run is in {out}; open report.html there, or try `jaxntp certify`")
     return 0
 

@@ -81,7 +81,7 @@ class Corpus:
         (folder / RECORD_FILE).write_bytes(json.dumps(self.record(), indent=2).encode() + b"\n")
 
 
-_STORE_KEYS = ("fingerprint", "text_fingerprint", "documents", "tokens", "left_out", "files_digest")
+_STORE_KEYS = ("fingerprint", "text_fingerprint", "documents", "tokens", "left_out", "files_digest", "reader")
 
 
 def copy_file(source: epath.Path | Path, target: epath.Path | Path) -> None:

@@ -166,12 +166,13 @@ def _write(folder: Path, text: Text, digest: str, tokenizer: Tokenizer | int) ->
         tokenizer, first_hash = train_tokenizer(part.values(), tokenizer), min(part)
     arrays = write_arrays(folder, text.documents("tokenizing"), tokenizer)
     if first_hash is not None:
-        tokenizer.fit = Fit(arrays["text_fingerprint"], first_hash)
+        tokenizer.fit = Fit(arrays["text_fingerprint"], first_hash, digest_of(text.contents))
     tokenizer.save(folder)
     return {
         "format_version": FORMAT_VERSION,
         "key": key,
         "files_digest": digest,
+        "content_digest": digest_of(text.contents),
         "sources": text.sources,
         "reader": {name: getattr(text.config, name) for name in READER_KEYS},
         "tokenizer": {"kind": tokenizer.kind, "vocab_size": tokenizer.vocab_size, "fingerprint": tokenizer.fingerprint},

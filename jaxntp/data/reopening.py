@@ -60,6 +60,9 @@ def _found_store(
         f"{run} needs its {name} data: the {wanted['documents']:,} documents with fingerprint "
         f"{wanted['fingerprint'][:12]} that were in {', '.join(recorded) or 'the standard library'}."
     )
+    # A corpus that was prepared beforehand was read with settings of its own, which the run's config does not have.
+    unchanged = [key for key in READER_KEYS if getattr(config, key) == record["reader"][key]]
+    config = dataclasses.replace(config, **{key: wanted.get("reader", record["reader"])[key] for key in unchanged})
     try:
         store = open_store(places, config, tokenizer, progress) if places else _kept_store(run, wanted, tokenizer)
     except MissingSource as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import glob
 import logging
 import os
@@ -69,6 +70,11 @@ class Text:
 
     def digest(self) -> str:
         """Of the content and of how it is read, but not of its place or order."""
+        return digest_of([self.contents, [getattr(self.config, key) for key in READER_KEYS]])
+
+    @functools.cached_property
+    def contents(self) -> list[str]:
+        """The files' own digests, sorted."""
         digests, done = [], 0
         pool = ThreadPoolExecutor(cores())
         try:
@@ -78,7 +84,7 @@ class Text:
                 self._progress("checking", done, self._size)
         finally:
             pool.shutdown(cancel_futures=True)
-        return digest_of([sorted(digests), [getattr(self.config, key) for key in READER_KEYS]])
+        return sorted(digests)
 
     def documents(self, stage: str) -> Iterator[Document]:
         self.left_out = left_out = LeftOut()

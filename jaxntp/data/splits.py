@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fractions
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from jaxntp.data.store import Documents, Store, among
 from jaxntp.data.tokenizer import ByteTokenizer, Tokenizer
 from jaxntp.errors import UserError
 
-Origin = Literal["not_fitted", "held_out", "saw_test", "unknown"]
+Origin = Literal["not_fitted", "held_out", "saw_test", "saw_train", "unknown"]
 
 
 class Splits(NamedTuple):
@@ -64,6 +64,15 @@ def split(store: Store, test_store: Store | None, tokenizer: Tokenizer, config: 
     origin: Origin = "not_fitted" if isinstance(tokenizer, ByteTokenizer) else "unknown"
     if fit:
         origin = "saw_test" if test_store and test_store.holds(fitted).any() else "held_out"
+    if tokenizer.fit and (seen := tokenizer.fit.content_digest):
+        # The same files, cut into other documents: hashes no longer tell which of them the tokenizer saw.
+        for part, verdict in ((test_store, "saw_test"), (store, "saw_train")):
+            if (
+                part
+                and part.manifest.get("content_digest") == seen
+                and part.text_fingerprint != tokenizer.fit.text_fingerprint
+            ):
+                origin = cast(Origin, verdict)
     train, test = (part.select(slice(config.max_documents)) for part in (train, test))
     kept = math.ceil(fractions.Fraction(str(config.fraction)) * len(train))
     return Splits(train.select(slice(kept)), test, fitted, overlap, origin)

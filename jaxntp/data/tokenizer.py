@@ -28,6 +28,8 @@ class Fit(NamedTuple):
 
     text_fingerprint: str
     first_hash: int
+    content_digest: str | None = None
+    """Of the corpus's files, however they were read."""
 
 
 class Tokenizer(abc.ABC):

@@ -92,7 +92,7 @@ def encode(model: Compressed) -> bytes:
     shape = {key: value for key, value in dataclasses.asdict(model.config).items() if key not in _HOW_IT_RUNS}
     settings = {"model": shape, "context": model.context, "ranks": [tensor.left.levels.shape[2] for tensor in tensors]}
     header = zlib.compress(json.dumps(settings, separators=(",", ":")).encode(), 9)
-    tables, coder = [], constriction.stream.queue.RangeEncoder()
+    tables, coder, checksum = [], constriction.stream.queue.RangeEncoder(), 0
     for part in (part for tensor in tensors for part in tensor if part.levels.size):
         for levels, step in zip(part.levels.astype(np.int32), part.steps, strict=True):
             shares = (np.bincount(np.abs(levels).ravel()) / levels.size).astype("<f2")
@@ -100,8 +100,11 @@ def encode(model: Compressed) -> bytes:
             if len(shares) > 1:
                 tables.append(step.astype("<f2").tobytes() + shares.tobytes())
                 coder.encode(levels.ravel() + np.int32(len(shares) - 1), _distribution(shares))
+                checksum = zlib.crc32(levels.astype(np.int8).tobytes(), checksum)
     lead = _MAGIC + bytes([_VERSION]) + len(header).to_bytes(2, "little")
-    return b"".join([lead, header, *tables, coder.get_compressed().astype("<u4").tobytes()])
+    return b"".join(
+        [lead, header, *tables, checksum.to_bytes(4, "little"), coder.get_compressed().astype("<u4").tobytes()]
+    )
 
 
 def decode(content: bytes, source: str = NAME) -> Compressed:
@@ -137,9 +140,13 @@ def _read(file: io.BytesIO) -> Compressed:
                 part.steps[layer] = step_and_shares[0]
                 coded.append((part.levels[layer], step_and_shares[1:]))
         tensors[name] = Tensor(*parts)
+    recorded, checksum = int.from_bytes(file.read(4), "little"), 0
     coder = constriction.stream.queue.RangeDecoder(np.frombuffer(file.read(), "<u4").astype(np.uint32))
     for levels, shares in coded:
         levels[:] = coder.decode(_distribution(shares), levels.size).reshape(levels.shape) - (len(shares) - 1)
+        checksum = zlib.crc32(levels.tobytes(), checksum)
+    if checksum != recorded:
+        raise ValueError("the levels do not match their checksum")
     return Compressed(config, settings["context"], tensors)
 
 

@@ -30,7 +30,7 @@ def use_cores(*configs: Config) -> None:
     """
     if not _only_cpus() or jax.distributed.is_initialized() or jax._src.xla_bridge.backends_are_initialized():
         return
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and cores() <= _MOST_DEVICES:  # more threads would queue for the one arena
         for option, value in _KEEP_FREED_MEMORY.items():
             ctypes.CDLL(None).mallopt(option, value)
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device" in os.environ.get("XLA_FLAGS", "")

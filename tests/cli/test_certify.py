@@ -27,7 +27,7 @@ def certified(tiny_run, tmp_path_factory):
 
 @pytest.fixture
 def bundle(certified, tmp_path):
-    return shutil.copytree(certified[0] / "certificate", tmp_path / "published")
+    return shutil.copytree(certified[0] / "certificate", tmp_path / "published[1]")
 
 
 def rehash(bundle):
@@ -81,7 +81,8 @@ def test_the_report_names_targets_shares_delta_and_repeats_the_runs_own_figures(
         ("freedman", "certificate", "training_contexts"),
         ("held_out", "certificate", "fresh_documents"),
     ]
-    assert sum(each["delta"] for each in report["bounds"]) == pytest.approx(0.05)
+    parts = [part for each in report["bounds"] for part in (each, each["top_1_error"], each["top_10_error"])]
+    assert sum(part["delta"] for part in parts) == pytest.approx(0.05)
     assert (report["uniform"], report["unigram"]) == pytest.approx((math.log(258), summary["unigram_loss"]))
     assert report["test_loss"] == pytest.approx(summary["test_loss"], rel=1e-5)
     assert any("weak" in note for note in report["notes"])
@@ -101,7 +102,7 @@ def test_a_copied_bundle_verifies_on_a_moved_and_reordered_corpus_but_on_no_othe
 
 
 def test_any_changed_byte_of_any_file_fails_verification(command, bundle):
-    rng, files = np.random.default_rng(0), sorted(bundle.iterdir())
+    rng, files = np.random.default_rng(0), sorted(file for file in bundle.iterdir() if file.name != ".gitattributes")
     assert len(files) == 6
     for file in files:
         content = file.read_bytes()
@@ -171,6 +172,31 @@ def test_a_tokenizer_that_saw_the_test_text_voids_held_out_and_an_unknown_one_is
     (tmp_path / "bare.model").write_bytes(corpus.tokenizer.model)
     found = standings(tiny_settings[0], f"data.tokenizer={tmp_path}/bare.model")
     assert all("came from elsewhere" in " ".join(each.assumptions) for each in found.values())
+
+
+def test_a_tokenizer_fitted_on_the_same_files_cut_another_way_voids_all_four(tmp_path):
+    for number in range(20):
+        (tmp_path / f"{number}.txt").write_text("".join(f"line {line} of file {number}\n" for line in range(9)))
+    files = f"data.train={tmp_path}/*.txt"
+    data.open_corpus(load_config(None, [files]).data, vocab_size=300).tokenizer.save(tmp_path / "fitted")
+    assert not withheld(standings(files, f"data.tokenizer={tmp_path}/fitted"))
+    found = withheld(standings(files, f"data.tokenizer={tmp_path}/fitted", "data.documents=line"))
+    assert len(found) == 4 and all("these same files" in reason for reason in found.values())
+
+
+def test_a_run_on_a_prepared_corpus_finds_it_again_in_the_raw_text(command, tmp_path):
+    (tmp_path / "raw.txt").write_text("".join(f"line {number}\n" for number in range(50)))
+    assert (
+        command(
+            "prepare", tmp_path / "raw.txt", "--documents", "line", "--tokenizer", "bytes", "--out", tmp_path / "p"
+        )[0]
+        == 0
+    )
+    config = load_config(None, [f"data.train={tmp_path}/p"]).data
+    (corpus := data.open_corpus(config, vocab_size=300)).save(tmp_path / "run")
+    assert (
+        data.reopen_corpus(tmp_path / "run", config, sources=[f"{tmp_path}/raw.txt"]).fingerprint == corpus.fingerprint
+    )
 
 
 def test_starting_weights_are_assumed_clean_unless_they_are_known_to_have_seen_the_test_split(tiny_settings, tiny_run):

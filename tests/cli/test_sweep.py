@@ -48,7 +48,7 @@ def test_a_cell_is_the_run_that_train_gives_and_its_tables_hold_evals_losses(swe
     assert (out / cells[4]["folder"] / "metrics.jsonl").read_text() == (tiny_run / "metrics.jsonl").read_text()
     runs = [out / cell["folder"] for cell in cells[:2]]
     beyond = [json.loads(command("eval", run, "--lengths", 16, "--json")[1])["results"][0]["loss"] for run in runs]
-    assert float(table(out, "lengths")[0]["at 16"]) == pytest.approx(math.exp(sum(beyond) / 2), rel=1e-5)
+    assert float(table(out, "lengths")[0]["perplexity at 16"]) == pytest.approx(math.exp(sum(beyond) / 2), rel=1e-5)
     own = [json.loads((run / "summary.json").read_text())["test_loss"] for run in runs]
     assert float(table(out, "gaps")[0]["test loss"]) == pytest.approx(sum(own) / 2, rel=1e-6)
 
@@ -84,3 +84,13 @@ def test_other_settings_a_foreign_folder_and_a_wrong_index_are_refused_and_chang
         assert status == 2 and message in err
     assert (out / "sweep.json").read_bytes() == before
     assert len(json.loads(command(*words, "--list")[1])["cells"]) == 6
+
+
+def test_a_run_that_was_dropped_and_comes_back_must_have_its_old_settings(swept, command, tmp_path):
+    words, out, _, _ = swept
+    out, file = shutil.copytree(out, tmp_path / "out"), tmp_path / "sweep.yaml"
+    file.write_text(SWEEP.replace("  - {name: short, data.seq_len: 8}\n", ""))
+    assert command("sweep", file, *words[2:], "--out", out, "--cell", 2)[0] == 0
+    file.write_text(SWEEP.replace("data.seq_len: 8", "data.seq_len: 4"))
+    status, _, err = command("sweep", file, *words[2:], "--out", out, "--seeds", 7)
+    assert status == 2 and "short has data.seq_len 8 there and 4 here" in err

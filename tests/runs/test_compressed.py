@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -55,6 +57,14 @@ def test_a_newer_a_foreign_and_a_cut_file_are_refused_by_name():
         (b"PK" + content, "does not hold compressed weights"),
         (content[:40], "damaged"),
         (content[:200], "damaged"),
+        (content[:-99] + bytes([content[-99] ^ 1]) + content[-98:], "damaged"),
     ]:
         with pytest.raises(UserError, match=message):
             compressed.decode(changed)
+
+
+def test_a_stored_file_of_format_1_still_decodes_to_its_levels():
+    stored = compressed.decode((Path(__file__).parent / "weights-format-1.bin").read_bytes())
+    levels = [part.levels.ravel() for tensor in stored.tensors.values() for part in tensor]
+    assert all(list(each) == [index**2 % 7 - 2 for index in range(len(each))] for each in levels)
+    assert stored.params()["head"]["norm"]["gain"][:3].tolist() == [0.5, 0.75, 1.5]

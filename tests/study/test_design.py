@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import pytest
 
@@ -49,9 +50,8 @@ def test_runs_are_crossed_with_the_grid_and_the_seeds_and_later_layers_win(sweep
 
 
 def test_no_name_leaves_the_sweeps_folder_or_meets_another(sweep_of):
-    cells = sweep_of(
-        'runs: [{name: "../x"}, {name: "..//x"}, {name: x}, {name: report}, {name: "/"}, {name: ..}]'
-    ).cells
+    names = ["../x", "..//x", "x", "report", "/", ".."]
+    cells = sweep_of(json.dumps({"runs": [{"name": name, "train.steps": 1 + n} for n, name in enumerate(names)]})).cells
     folders = [cell.folder.removesuffix("/seed-0") for cell in cells]
     assert len(set(folders)) == 6 and not any("/" in name or name in ("", "..", "report") for name in folders)
 
@@ -70,6 +70,7 @@ def test_no_name_leaves_the_sweeps_folder_or_meets_another(sweep_of):
         ("seeds: [0]\ngrid: {train.seed: [1]}", [], "both seeds and"),
         ("lengths: [0]", [], "lengths must be a list"),
         ("runs: [{name: a}, {name: A}]", [], "same name"),
+        ("runs: [{extends: minintp-4}, {extends: minintp-5}]", ["data.fraction=0.1"], "come out the same"),
         ("runs: [{name: 010}]", [], "in quotes"),
         ("runs: [{name: odd, model.width: 7}]", [], "run odd: model.width"),
         ("grid: {" + ", ".join(f"key{n}: [1, 2]" for n in range(60)) + "}", [], "the most is 10,000"),
@@ -78,3 +79,7 @@ def test_no_name_leaves_the_sweeps_folder_or_meets_another(sweep_of):
 def test_a_mistake_is_named_before_anything_runs(sweep_of, text, words, message):
     with pytest.raises(UserError, match=message):
         sweep_of(text, *words)
+
+
+def test_seeds_in_a_grid_are_seeds_of_one_run(sweep_of):
+    assert [cell.folder for cell in sweep_of("grid: {train.seed: [3, 4]}").cells] == ["base/seed-3", "base/seed-4"]

@@ -25,7 +25,10 @@ def made_up(length=64, gap=0.2, *, documents=(0, 0), seeds=(0,), config=None, pa
 
     found = [Seed({"parameters": parameters}, scores(shift), History([last], [])) for shift in seeds]
     return Run(
-        str(length), config or Config(data=DataConfig(seq_len=length)), {"rows": 9, "fingerprint": corpus}, found
+        str(length),
+        config or Config(data=DataConfig(seq_len=length, packing="truncate")),
+        {"rows": 9, "fingerprint": corpus},
+        found,
     )
 
 
@@ -49,15 +52,17 @@ def test_intervals_cover_the_truth_about_95_times_in_100_when_runs_share_their_d
 def test_no_exponent_is_claimed_without_a_gap_without_a_trend_or_across_corpora():
     noisy = {"seeds": (-0.01, 0, 0.01)}
     fit = scaling.exponent([made_up(8, 0.3, **noisy), made_up(16, 0.01, **noisy), made_up(32, -0.2, **noisy)], LENGTH)
-    assert fit == (None, "no measurable gap at m = 16; 32")
+    assert fit == (None, -0.5, "no measurable gap at m = 16; 32")
     assert "no measurable gap" in scaling.exponent([made_up(m, 0.3, **noisy) for m in (8, 16)], LENGTH).verdict
     runs = [made_up(m, 1 / m, config=Config(data=DataConfig(seq_len=m, test=("other",)))) for m in (8, 16)]
-    assert scaling.exponent(runs, LENGTH) == (None, "not fitted: the test text is another corpus")
+    assert scaling.exponent(runs, LENGTH) == (None, 0, "not fitted: the test text is another corpus")
 
 
 def test_a_family_differs_in_one_thing_on_one_corpus_but_sizes_may_have_their_own_rates():
     base, short, elsewhere = made_up(128), made_up(8), made_up(16, corpus="b")
-    wide = made_up(config=Config(ModelConfig(width=128), train=TrainConfig(learning_rate=1e-3)), parameters=4)
+    wide = made_up(
+        config=Config(ModelConfig(width=128), base.config.data, TrainConfig(learning_rate=1e-3)), parameters=4
+    )
     both = dataclasses.replace(wide, config=dataclasses.replace(wide.config, data=DataConfig(seq_len=32)))
     runs = [base, short, elsewhere, wide]
     assert family(runs, LENGTH) == [short, base] and family(runs, SIZE) == [base, wide] and family(runs, ROWS) == []
@@ -80,3 +85,9 @@ def test_rank_correlations_count_concordant_pairs():
     found = scaling.rank_correlations(runs)
     assert found["largest B"][0] == pytest.approx((5 - 1) / 6) and found["R"] == pytest.approx((-1, 2 / 24))
     assert "tau" not in found
+
+
+def test_with_packed_rows_the_theory_expects_no_trend_in_the_length():
+    runs = [made_up(m, m**-0.5, seeds=(-1e-4, 1e-4), config=Config(data=DataConfig(seq_len=m))) for m in (8, 16)]
+    fit = scaling.exponent(runs, LENGTH)
+    assert fit.theory == 0 and fit.verdict.startswith("a trend where the theory has none")

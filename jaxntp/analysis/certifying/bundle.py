@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from etils import epath
 
 from jaxntp import data
 from jaxntp.config import Config
+from jaxntp.data.corpus import TOKENS_FOLDER
 from jaxntp.errors import UserError
 from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder, write_whole
@@ -19,7 +21,7 @@ FOLDER = "certificate"
 REPORT = "certificate.json"
 SUMS = "SHA256SUMS"
 """Written last, as `sha256sum` would."""
-_FILES = (compressed.NAME, REPORT, "config.yaml", "data.json", "tokenizer*", "corpus/*")
+_FILES = (compressed.NAME, REPORT, "config.yaml", "data.json")
 
 
 def find(folder: RunFolder) -> RunFolder | None:
@@ -35,7 +37,9 @@ def write(run: RunFolder, config: Config, corpus: data.Corpus, weights: bytes, r
     bundle.path.mkdir(exist_ok=True)
     (bundle.path / SUMS).unlink(missing_ok=True)
     corpus.save(bundle.path)
-    bundle.write_config(config)
+    sources = {name: tuple(places) for name, places in corpus.record()["sources"].items()}
+    bundle.write_config(dataclasses.replace(config, data=dataclasses.replace(config.data, **sources)))  # type: ignore[arg-type]
+    write_whole(bundle.path / ".gitattributes", b"* -text\n")  # or git on Windows would change the line ends
     write_whole(bundle.path / compressed.NAME, weights)
     bundle.write_json(REPORT, report)
     write_whole(bundle.path / SUMS, b"".join(_sums(bundle.path)))
@@ -45,6 +49,7 @@ def changed_files(bundle: RunFolder) -> list[str]:
     """Those that differ from their recorded hashes, are missing or are new."""
     recorded, found = (bundle.path / SUMS).read_bytes().splitlines(keepends=True), list(_sums(bundle.path))
     names = {line[66:].decode(errors="replace").strip() or SUMS for line in set(recorded) ^ set(found)}
+    names |= {name for name in _FILES if not (bundle.path / name).exists()}
     return sorted(names) or [SUMS] * (recorded != found)
 
 
@@ -56,8 +61,10 @@ def read_report(bundle: RunFolder) -> dict[str, Any]:
 
 
 def _sums(folder: epath.Path) -> Iterator[bytes]:
-    for pattern in _FILES:
-        for file in sorted(folder.glob(pattern)):
-            if not file.name.startswith("."):
-                name = file.relative_to(folder).as_posix()
-                yield f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {name}\n".encode()
+    """No glob, which would take brackets in the folder's own name for a pattern."""
+    tokens = folder / TOKENS_FOLDER
+    files = [file for file in folder.iterdir() if file.name in _FILES or file.name.startswith("tokenizer")]
+    for file in sorted([*files, *(tokens.iterdir() if tokens.is_dir() else ())]):
+        if not file.name.startswith("."):
+            name = file.relative_to(folder).as_posix()
+            yield f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {name}\n".encode()

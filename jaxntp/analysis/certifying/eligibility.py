@@ -67,7 +67,10 @@ def standings(
 ) -> dict[str, Standing]:
     """For each certificate. `record` is the corpus's."""
     origin = record["tokenizer"]["origin"]
-    common = ["The tokenizer and the split were fixed before any certificate was seen."]
+    common = [
+        "The tokenizer and the split were fixed before any certificate was seen.",
+        "The source is that of distinct documents, each counted once, and a document's hash says nothing of its loss.",
+    ]
     if origin == "unknown":
         common.append("The tokenizer came from elsewhere, and was not fitted on the certified text.")
 
@@ -88,12 +91,12 @@ def standings(
         held_out.assumptions.append("The source is that of data.test, which may not be that of the training text.")
     if config.train.init_from:
         held_out.assumptions.append(f"The starting weights ({config.train.init_from}) never saw the test documents.")
-    for applies, refusal in (
+    for applies, reason in (
         (origin == "saw_test", "The tokenizer was fitted on text that is in data.test too."),
         (start_saw_test, f"The starting weights ({config.train.init_from}) were trained on the test documents."),
         (not test_documents, "The tokenizer may have been fitted on every one of the test documents."),
     ):
-        held_out = held_out._replace(refusal=refusal) if applies else held_out
+        held_out = held_out._replace(refusal=reason) if applies else held_out
 
     by_token = Standing(common, None)
     found = {
@@ -102,10 +105,12 @@ def standings(
         "freedman": by_token,
         "held_out": held_out,
     }
+    refusal = None
+    if origin == "saw_train":
+        refusal = "The tokenizer was fitted on these same files, cut into other documents. Train without it."
     if audit.leak is not None:
-        leak = f"The causality audit failed: position {audit.leak.output} sees the token at {audit.leak.token}."
-        return {name: standing._replace(refusal=leak) for name, standing in found.items()}
-    return found
+        refusal = f"The causality audit failed: position {audit.leak.output} sees the token at {audit.leak.token}."
+    return {name: standing._replace(refusal=refusal or standing.refusal) for name, standing in found.items()}
 
 
 def notes(report: dict[str, Any], config: Config) -> list[str]:

@@ -61,6 +61,8 @@ def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int
         "The tokenizer may have been fitted on every training document, so nothing can be certified. "
         "Train without data.tokenizer, or with data.tokenizer=bytes.",
     )
+    start_saw_test = any(hosts.gather(hosts.together(lambda: eligibility.start_saw_test(config, corpus))))
+    finished = hosts.gather(run.is_finished())[0]
     model = load_sharded(run.path, lambda shape: param_shardings(shape, mesh))
     exact = _exact_execution(config.model, model.context, mesh)
     scorer = Scorer(config.model, model.context, exact)
@@ -78,8 +80,8 @@ def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int
     hosts.require_same("the compressed weights' hash", hashlib.sha256(weights).hexdigest())
     own = _tally(scorer, model.params, Counted(corpus.test, corpus.tokenizer), "the run's own weights", options)
     declared = {
-        "start_saw_test": any(hosts.gather(eligibility.start_saw_test(config, corpus))),
-        "finished": hosts.gather(run.is_finished())[0],
+        "start_saw_test": start_saw_test,
+        "finished": finished,
         "test_loss": own and float(own.by_token[-1]),
         "search": search,
         "jaxntp": jaxntp.__version__,
@@ -119,8 +121,9 @@ def verify(folder: RunFolder, options: Options) -> Verification:
 
 
 def _tolerance(name: str, report: Report) -> float:
-    """A token whose rank rounding changes moves an error rate by more than `TOLERANCE` if there are few."""
-    return TOLERANCE + ("_error" in name) * 2 / (report["counted"]["test"]["documents"] or math.inf)
+    """Rounding may change the rank of a token or two, which shows in an error rate if there are few."""
+    tokens = report["counted"]["test" if "held_out" in name or name.endswith("measured") else "train"]["tokens"]
+    return TOLERANCE + ("_error" in name) * 2 / max(tokens, 1)
 
 
 def _figures(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -187,7 +190,8 @@ def _computed(
         "test_loss": declared.get("test_loss"),
         "delta": delta,
         "bounds": [
-            statements.certificate(name, train, test, **size) | {"assumptions": standing.assumptions}
+            statements.certificate(name, train, test, **size, in_use=corpus.tokenizer.vocab_size)
+            | {"assumptions": standing.assumptions}
             for name, standing in standings.items()
             if standing.refusal is None
         ],

@@ -49,9 +49,17 @@ def code_length(file_bytes: int) -> dict[str, float]:
 
 
 def certificate(
-    name: str, train: Tally, test: Tally | None, *, file_bytes: int, vocab_size: int, delta: float
+    name: str,
+    train: Tally,
+    test: Tally | None,
+    *,
+    file_bytes: int,
+    vocab_size: int,
+    delta: float,
+    in_use: int | None = None,
 ) -> dict[str, Any]:
-    """`delta` is that of all four together."""
+    """`delta` is that of all four together. A guess is among the tokens `in_use`, if the model has spare ones."""
+    choices = in_use or vocab_size
     ranges = widths(vocab_size)
     inequality = _inequality(name, train, test, sum(code_length(file_bytes).values()), ranges, delta / _STATEMENTS)
     best = min(range(len(SMOOTHINGS)), key=lambda index: inequality.chosen_on[index] + inequality.gap(index))
@@ -66,18 +74,18 @@ def certificate(
             "terms": terms,
             "guessing": guessing,
             "measured": measured,
+            "delta": delta / _STATEMENTS,
         }
 
     errors = {
-        f"top_{top}_error": statement(measure, max(0.0, 1 - top / vocab_size))
+        f"top_{top}_error": statement(measure, max(0.0, 1 - top / choices))
         for measure, top in enumerate(TOPS, len(SMOOTHINGS))
     }
     return {
         "name": name,
         "kind": "certificate",
         "target": TARGETS[name],
-        **statement(best, math.log(vocab_size)),
-        "delta": delta / len(TARGETS),
+        **statement(best, math.log(choices)),
         "samples": inequality.steps,
         "bits": inequality.bits,
         "smoothing": SMOOTHINGS[best],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -124,17 +124,26 @@ class Scorer:
 
     def audit(self, params: Params) -> Audit:
         """Of the very program that scores: no forecast may move with the token that it forecasts, or a later one."""
-        everywhere = jax.jit(lambda readings: readings[..., 2:], out_shardings=replicated(self._mesh))
+        first_row = jax.jit(lambda readings: readings[0, :, 2:], out_shardings=replicated(self._mesh))
+        places = np.arange(self._context)
+
+        def in_a_row(ids: np.ndarray, second_document: int) -> np.ndarray:
+            later = places >= second_document
+            row = {
+                "inputs": ids[:-1],
+                "targets": ids[1:],
+                "segment_ids": 1 + later,
+                "positions": places - later * second_document,
+            }
+            batch = {key: np.tile(values.astype(np.int32), (self._size, 1))[self._own] for key, values in row.items()}
+            batch["weights"] = np.ones_like(batch["inputs"], np.float32)
+            return np.asarray(first_row(self._read(params, place_batch(cast(Batch, batch), self._mesh))))
 
         def forecasts(ids: np.ndarray) -> np.ndarray:
-            inputs, targets = (part[self._own].astype(np.int32) for part in (ids[:, :-1], ids[:, 1:]))
-            ones = np.ones_like(inputs)
-            positions, weights = ones.cumsum(1, np.int32) - 1, ones.astype(np.float32)
-            batch = Batch(inputs=inputs, targets=targets, segment_ids=ones, positions=positions, weights=weights)
-            found = np.asarray(everywhere(self._read(params, place_batch(batch, self._mesh))))
-            return np.pad(found, ((0, 0), (0, 1), (0, 0)))
+            found = np.hstack([in_a_row(ids[0], second) for second in (self._context, self._context // 3)])
+            return np.pad(found, ((0, 1), (0, 0)))[None]
 
-        return audit_causality(forecasts, self._model.vocabulary, self._context + 1, rows=self._size, cuts=_AUDIT_CUTS)
+        return audit_causality(forecasts, self._model.vocabulary, self._context + 1, rows=1, cuts=_AUDIT_CUTS)
 
 
 def _readings(logits: Float[Array, "rows length vocab"], targets: Array) -> Readings:

@@ -37,7 +37,7 @@ def build(run: RunFolder) -> Page:
     page.paragraph(
         f"The certificate is left out, because {changed[0]} has changed since it was issued."
         if changed
-        else _on_certificates(certified)
+        else _on_certificates(certified, config)
     )
     _add_losses(page, config, history, summary)
     _add_norms(page, history)
@@ -70,8 +70,9 @@ def _on_training(config: Config, record: Json, history: History, summary: Json |
     last = history.evaluations[-1]
     train, test = last["eval/train_loss"], last["eval/test_loss"]
     sentences.append(
-        f"At step {last['step']:,} its test loss is {test:.3f} nats per token and its training loss {train:.3f}, "
-        f"a gap of {test - train:+.3f}. Guessing costs {math.log(config.model.vocabulary):.3f}"
+        f"At step {last['step']:,}, on rows of {config.eval_len:,} tokens, its test loss is {test:.3f} nats per token "
+        f"and its training loss {train:.3f}, a gap of {test - train:+.3f}. "
+        f"Guessing costs {math.log(config.model.vocabulary):.3f}"
         + (f", and a unigram model {summary['unigram_loss']:.3f}." if summary else ".")
     )
     best = min(history.evaluations, key=lambda row: row["eval/test_loss"])
@@ -111,24 +112,23 @@ def _on_formulas(formulas: list[Json], config: Config) -> str:
     return f"At the last step's norms, Li et al.'s formula for the excess risk gives {value:,.1f} nats, {verdict}."
 
 
-def _on_certificates(certified: Json | None) -> str:
+def _on_certificates(certified: Json | None, config: Config) -> str:
     if certified is None:
         return "Nothing is proved about this run yet. `jaxntp certify` adds certificates to this page."
-    best = {
-        target: min(
-            (each["value"] for each in certified["bounds"] if each["target"] == target and not each["vacuous"]),
-            default=None,
-        )
-        for target in ("training_contexts", "fresh_documents")
+    about: dict[str, tuple[str, ...]] = {
+        "after the training text's own contexts": ("token", "freedman"),
+        "on fresh documents": ("document", "held_out"),
     }
-    on_contexts, on_fresh = (
-        "not certified below guessing" if value is None else f"at most {rounded_up(value, 3)}"
-        for value in best.values()
-    )
+    if config.data.test:
+        about |= {"on fresh documents": ("document",), "on fresh documents like those of data.test": ("held_out",)}
+    clauses = []
+    for where, names in about.items():
+        values = [each["value"] for each in certified["bounds"] if each["name"] in names and not each["vacuous"]]
+        clauses.append(f"at most {rounded_up(min(values), 3)} {where}" if values else f"not certified {where}")
     return (
         f"Compressed to {certified['compressed']['bytes']:,} bytes and smoothed, the model's expected loss is "
-        f"{on_contexts} after the training text's own contexts, and {on_fresh} on fresh documents. That holds with "
-        f"probability {1 - certified['delta']:.12g}, under the assumptions below."
+        f"{', and '.join(clauses)}. That holds with probability at least 1 − {certified['delta']:g}, under the "
+        "assumptions below."
     )
 
 
@@ -196,7 +196,7 @@ def _add_bounds(page: Page, config: Config, history: History, formulas: list[Jso
         Column("vacuous"),
     ]
     rows = [
-        (*mark, "yes" if (mark.loss or mark.gap) >= guessing else "no") for mark in marks if mark.kind != "estimate"
+        (*mark, "yes" if each["vacuous"] else "no") for mark, each in zip(marks, [*formulas, *issued], strict=False)
     ]
     caption = (
         f"Upper bounds in nats per token. Guessing costs {guessing:.3f}. The formulas take C from the last batch alone."

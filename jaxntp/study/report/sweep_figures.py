@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from jaxntp.study import style
 from jaxntp.study.report.page import Page
@@ -36,7 +36,7 @@ def _groups(runs: list[Run], families: Families) -> list[tuple[str, list[tuple[s
     ]
     shown = {run.name for members in families.values() for run in members}
     # The space keeps a name that begins with an underscore in the legend.
-    others = [(" " + run.name[:27] + "…" * (len(run.name) > 27), run) for run in runs if run.name not in shown]
+    others = [(" " + textwrap.fill(run.name[:120], 30), run) for run in runs if run.name not in shown]
     whole.append(("other runs" if families else "runs", others))
     panels = [
         (title, each[start : start + _MOST_SERIES])
@@ -64,25 +64,24 @@ def curves(page: Page, runs: list[Run], families: Families) -> None:
         "mean loss of the training batches since the point before, at the training length. Bands span the seeds."
     )
     groups = _groups(runs, families)
-    with page.figure("curves", caption, sharey=True, **_layout(len(groups), 2.8)) as (figure, axes):
+    with page.figure("curves", caption, sharey=True, **_layout(len(groups), 3.5)) as (figure, axes):
         for panel, (title, members) in zip(axes, groups, strict=False):
             for index, (label, run) in enumerate(members):
+                (steps, test), (_, train) = _by_step(run, "eval/test_loss"), _by_step(run, "batch_loss")
                 look = style.series(index)
-                for key, line in (
-                    ("eval/test_loss", {"label": label, "markevery": 0.25, **look}),
-                    ("batch_loss", {"ls": "--", "lw": 0.9}),
-                ):
-                    steps, values = _by_step(run, key)
-                    panel.plot(steps, values.mean(0), **{"color": look["color"], **line})
+                panel.plot(steps, test.mean(0), label=label, markevery=1 + len(steps) // 5, **look)
+                panel.plot(steps, train.mean(0), "x" if len(steps) == 1 else "--", lw=0.9, color=look["color"])
+                for values in (test, train):
                     panel.fill_between(steps, values.min(0), values.max(0), color=look["color"], alpha=0.2, lw=0)
             panel.set(title=title, xlabel="step")
             panel.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-            panel.legend(loc="upper right", fontsize=7.5)
+            panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), fontsize=7.5)
         for panel in axes[len(groups) :]:
             panel.remove()
-        figure.supylabel(LOSS)
+        for panel in axes[::3]:
+            panel.set_ylabel(LOSS)
         keys = [Line2D([], [], color="k", ls=dashes, label=name) for name, dashes in (("test", "-"), ("train", "--"))]
-        figure.legend(handles=keys, loc="outside lower center", ncols=2)
+        figure.legend(handles=keys, loc="outside upper center", ncols=2)
 
 
 def radar(page: Page, runs: list[Run], families: Families) -> None:
@@ -101,34 +100,39 @@ def radar(page: Page, runs: list[Run], families: Families) -> None:
     values = {run.name: np.mean(list(map(measures, run.seeds)), axis=0) for run in runs}
     worst, span = np.max(list(values.values()), axis=0), np.ptp(list(values.values()), axis=0)
     angles, groups = np.linspace(0, 2 * np.pi, len(_RADAR) + 1), _groups(runs, families)
-    with page.figure("radar", caption, subplot_kw={"projection": "polar"}, **_layout(len(groups), 2.9)) as (_, axes):
+    with page.figure("radar", caption, subplot_kw={"projection": "polar"}, **_layout(len(groups), 3.1)) as (_, axes):
         for panel, (title, members) in zip(axes, groups, strict=False):
             for index, (label, run) in enumerate(members):
                 scores = np.divide(worst - values[run.name], span, out=np.ones(len(_RADAR)), where=span > 0)
                 panel.plot(angles, [*scores, scores[0]], label=label, ms=3, **style.series(index))
-            panel.set(theta_offset=np.pi / 2, theta_direction=-1, ylim=(-0.25, 1.08), title=title)
+            panel.set(theta_offset=np.pi / 2, theta_direction=-1, ylim=(-0.25, 1.08))
             panel.set_xticks(angles[:-1], list(_RADAR), fontsize=7)
             panel.set_yticks([0, 0.5, 1], [])
             panel.spines["polar"].set_visible(False)
-            panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), fontsize=7.5)
+            panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), fontsize=7.5, title=title)
         for panel in axes[len(groups) :]:
             panel.remove()
 
 
 def gaps(page: Page, families: Families, exponents: dict[Axis, scaling.Exponent]) -> None:
-    caption = "The gap at the training length, with 95% intervals. Axes are logarithmic where an exponent is fitted."
+    caption = (
+        "The gap at the training length, with 95% intervals where there are enough documents for one. Both scales are "
+        "logarithmic where an exponent is fitted."
+    )
     with page.figure("gaps", caption, columns=len(families), height=2.6) as (figure, axes):
         for panel, (axis, runs) in zip(axes, families.items(), strict=True):
             sizes, (value, _, high) = np.array(list(map(axis.size, runs))), np.array(list(map(scaling.gap, runs))).T
-            panel.errorbar(sizes, value, np.nan_to_num(high - value, posinf=0), ls="", capsize=2, **style.series(0))
+            panel.errorbar(
+                sizes, value, np.where(np.isfinite(high), high - value, np.nan), ls="", capsize=2, **style.series(0)
+            )
             panel.set(xscale="log", xlabel=f"{axis.noun}, {axis.symbol}")
             panel.set_xticks(sizes, [f"{size:,}" if size < 10**4 else _short(size) for size in sizes])
-            panel.xaxis.set_minor_locator(LogLocator(subs=()))
+            panel.minorticks_off()
             if (fit := exponents[axis].interval) is None:
                 panel.axhline(0, color=style.GREY, lw=0.6)
                 panel.set_title(textwrap.fill(exponents[axis].verdict.partition(" at ")[0], 28))
             else:
-                _add_power_laws(panel, sizes, value, {"fit": fit.value, "theory": axis.theory})
+                _add_power_laws(panel, sizes, value, {"fit": fit.value, "theory": exponents[axis].theory})
         figure.supylabel("gap (nats per token)")
 
 
@@ -139,10 +143,12 @@ def _add_power_laws(panel: Axes, sizes: np.ndarray, values: np.ndarray, exponent
             sizes, middle_value * (sizes / middle_size) ** exponent, lw=1, label=f"{name}, {exponent:+.2f}", **look
         )
     panel.set_yscale("log")
-    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    low, high = panel.get_ylim()
+    panel.set_ylim(low / (high / low) ** 0.2, high)  # room for the legend
+    panel.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7) if high < 10 * low else (1, 3)))
     panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    panel.yaxis.set_minor_formatter(NullFormatter())
-    panel.legend(fontsize=7.5)
+    panel.minorticks_off()
+    panel.legend(loc="lower center", fontsize=7.5)
 
 
 def _short(count: int) -> str:

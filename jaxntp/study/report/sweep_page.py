@@ -16,6 +16,7 @@ from jaxntp.study.sweeps.results import AXES, Axis, Results, Run, family, read_r
 
 OPTIONAL_FILES = ("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf")
 _LARGEST_EXPONENT = 700
+_ONE_SEED = " An interval from one seed leaves out the spread over seeds."
 
 
 def build(folder: RunFolder) -> Page:
@@ -32,7 +33,7 @@ def build(folder: RunFolder) -> Page:
         f"{cells:,} of {cells + len(results.missing):,} cells are finished. The gap is test loss less training loss, "
         "both at the training length. Li et al.'s rate for it is √(Θ/(N m)), for Θ parameters and N rows of m tokens."
     )
-    page.bullets(_finding(axis, exponent) for axis, exponent in exponents.items())
+    page.bullets(_finding(axis, exponent, families[axis]) for axis, exponent in exponents.items())
     if results.missing:
         rows = [(cell.name, cell.config.train.seed, reason or "not finished") for cell, reason in results.missing]
         page.table(
@@ -46,7 +47,9 @@ def build(folder: RunFolder) -> Page:
     sweep_figures.curves(page, runs, varied)
     page.heading("Runs")
     _add_runs(page, runs)
+    page.heading("Test lengths")
     _add_lengths(page, results)
+    page.heading("Five measures")
     sweep_figures.radar(page, runs, varied)
     page.heading("How the gap scales")
     if varied:
@@ -55,15 +58,15 @@ def build(folder: RunFolder) -> Page:
     return page
 
 
-def _finding(axis: Axis, exponent: scaling.Exponent) -> str:
-    name = f"{axis.noun.capitalize()} ({axis.symbol})"
+def _finding(axis: Axis, exponent: scaling.Exponent, runs: list[Run]) -> str:
+    name = f"{axis.noun.capitalize()} ({axis.symbol})" + f", over {' · '.join(run.name for run in runs)}" * bool(runs)
     if exponent.interval is None:
         return f"{name}: {exponent.verdict}."
     value, low, high = exponent.interval
     return (
         f"{name}: the gap's exponent is {value:+.2f} (95% interval {low:+.2f} to {high:+.2f}), where the theory has "
-        f"{axis.theory:+.1f}: {exponent.verdict}."
-    )
+        f"{exponent.theory:+.1f}: {exponent.verdict}."
+    ) + _ONE_SEED * any(len(run.seeds) == 1 for run in runs)
 
 
 def _deviation(values: Sequence[float] | np.ndarray) -> float | None:
@@ -79,7 +82,7 @@ def _add_runs(page: Page, runs: list[Run]) -> None:
     columns = [
         Column("run"),
         *counts,
-        Column("share of data", ".0%"),
+        Column("share of data", ".3g"),
         Column("tokens a step", ","),
         Column("learning rate", ".1e"),
     ]
@@ -100,7 +103,7 @@ def _add_runs(page: Page, runs: list[Run]) -> None:
 
 def _add_lengths(page: Page, results: Results) -> None:
     columns = [Column("run"), Column("m", ",")]
-    columns += [Column(f"at {length}", ",.2f") for length in results.lengths]
+    columns += [Column(f"perplexity at {length}", ",.2f") for length in results.lengths]
     columns += [Column(f"sd at {length}", ".3f") for length in results.lengths]
     rows = []
     for run in results.runs:
@@ -132,7 +135,7 @@ def _add_scaling(
             (
                 f"{axis.symbol}, {axis.noun}",
                 len(families[axis]),
-                axis.theory,
+                fit.theory,
                 *(fit.interval or [None] * 3),
                 fit.verdict,
             )
@@ -150,7 +153,7 @@ def _add_scaling(
     rows = []
     for run in runs:
         gap = scaling.gap(run)
-        note = "two corpora" if run.config.data.test else "" if gap.low > 0 else scaling.NO_GAP
+        note = "two corpora" if run.config.data.test else scaling.NO_GAP * (gap.low <= 0 <= gap.high)
         losses = run.loss("train").mean(), run.loss("test").mean()
         ends = [end if math.isfinite(end) else None for end in gap[1:]]
         rows.append(
@@ -158,13 +161,16 @@ def _add_scaling(
         )
     caption = "Losses and gaps at the training length, in nats per token, with 95% intervals."
     if any(len(run.seeds) == 1 for run in runs):
-        caption += " An interval from one seed leaves out the spread over seeds."
+        caption += _ONE_SEED
     page.table("gaps", caption, columns, rows)
+    mixed = len({run.record["fingerprint"] for run in runs}) > 1 or any(run.config.data.test for run in runs)
     if correlations := scaling.rank_correlations(runs):
         page.table(
             "correlations",
             f"Rank correlation of each measure at the last step with the gap, over {len(runs)} runs. The p-values are "
-            "two-sided, and not corrected for the number of measures.",
+            "two-sided, and not corrected for the number of measures."
+            + " These gaps are not all within one corpus."
+            * mixed,
             [Column("measure"), Column("Kendall's coefficient", "+.2f"), Column("p", ".3f")],
             [(name, *values) for name, values in correlations.items()],
         )

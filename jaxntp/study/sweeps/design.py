@@ -83,6 +83,12 @@ def load_sweep(source: str, overrides: Sequence[str] = (), seeds: Sequence[int] 
         require(all(cell.config.flat().get(str(key)) for cell in cells), f"{source} needs {key}. Add {key}=SOURCE.")
     folders = [cell.folder.casefold() for cell in cells]
     require(len(set(folders)) == len(folders), f"Two runs of {source} have the same name. Give each a name of its own.")
+    names: dict[Config, str] = {}
+    for name, config in cells:
+        require(
+            names.setdefault(config, name) == name,
+            f"The runs {names[config]} and {name} come out the same. Does a shared setting override what parts them?",
+        )
     return Sweep(cells, _numbers(lengths, "lengths", 1, _LONGEST))
 
 
@@ -90,10 +96,8 @@ def _name(run: dict[str, Any], own: dict[str, Any], point: dict[str, Any]) -> st
     given = run.get("name", run.get("extends"))
     require(isinstance(given, str | None), f"The name {given!r} is not text. Put it in quotes.")
     spelled = point if "name" in run else own | point
-    return (
-        ",".join(filter(None, [given, *(f"{key.rpartition('.')[2]}={value}" for key, value in spelled.items())]))
-        or "base"
-    )
+    words = [f"{key.rpartition('.')[2]}={value}" for key, value in spelled.items() if key != "train.seed"]
+    return ",".join(filter(None, [given, *words])) or "base"
 
 
 def _numbers(values: Any, name: str, least: int, most: int) -> list[int]:
@@ -106,25 +110,33 @@ def _numbers(values: Any, name: str, least: int, most: int) -> list[int]:
 
 
 def record_sweep(folder: RunFolder, sweep: Sweep) -> None:
-    """Cells may be added or dropped, but one that has begun keeps its settings."""
-    if (folder.path / RECORD).exists():
-        before = {cell.folder: cell.config.flat() for cell in read_sweep(folder).cells}
-        for cell in sweep.cells:
-            old, new = before.get(cell.folder, {}), cell.config.flat()
-            changed = [key for key in old if old[key] != new[key] and key not in MAY_CHANGE]
-            if changed and RunFolder(folder.path / cell.folder).holds_run():
-                raise UserError(
-                    f"{folder.path} holds a different sweep, which was left as it is: {cell.name} has {changed[0]} "
-                    f"{old[changed[0]]!r} there and {new[changed[0]]!r} here. Give --out another folder."
-                )
-    elif folder.path.exists():
+    """A run that has begun keeps its settings, and stays in the record for as long as its folder does."""
+    asked, kept = {cell.name: cell.config.flat() for cell in sweep.cells}, []
+    if folder.path.exists() and not (folder.path / RECORD).exists():
+        empty = folder.path.is_dir() and all(entry.name.startswith(".") for entry in folder.path.iterdir())
+        # Another job of a Slurm array may just have begun it.
         require(
-            (folder.path.is_dir() and all(entry.name.startswith(".") for entry in folder.path.iterdir()))
-            or (folder.path / RECORD).exists(),  # another cell of a Slurm array has just begun it
+            empty or (folder.path / RECORD).exists(),
             f"{folder.path} already exists and is not a sweep. Give --out a new or empty folder.",
         )
+    before = read_sweep(folder) if (folder.path / RECORD).exists() else None
+    if before == sweep:
+        return
+    folders = {cell.folder for cell in sweep.cells}
+    for cell in before.cells if before else ():
+        if RunFolder(folder.path / cell.folder).holds_run():
+            old = cell.config.flat()
+            for key, value in asked.get(cell.name, {}).items():
+                require(
+                    value == old[key] or key in (*MAY_CHANGE, "train.seed"),
+                    f"{folder.path} holds a different sweep, which was left as it is: {cell.name} has {key} "
+                    f"{old[key]!r} there and {value!r} here. Give --out another folder.",
+                )
+            kept += [cell] * (cell.folder not in folders)
     folder.path.mkdir(parents=True, exist_ok=True)
-    cells = [{"name": cell.name, "folder": cell.folder, **dataclasses.asdict(cell.config)} for cell in sweep.cells]
+    cells = [
+        {"name": cell.name, "folder": cell.folder, **dataclasses.asdict(cell.config)} for cell in [*sweep.cells, *kept]
+    ]
     folder.write_json(RECORD, {"format_version": FORMAT_VERSION, "lengths": sweep.lengths, "cells": cells})
 
 

@@ -82,8 +82,12 @@ def read_results(folder: RunFolder) -> Results:
     for cell in sweep.cells:
         run, failure = RunFolder(folder.path / cell.folder), folder.path / f"{cell.folder}{FAILURE}"
         if (run.path / SCORES).exists():
-            seed = Seed(run.read_json("summary.json"), run.read_json(SCORES), read_history(run))
-            runs.setdefault(cell.name, Run(cell.name, cell.config, run.read_json("data.json"), [])).seeds.append(seed)
+            record = run.read_json("data.json")
+            first = runs.setdefault(cell.name, Run(cell.name, cell.config, record, []))
+            if record["fingerprint"] == first.record["fingerprint"]:
+                first.seeds.append(Seed(run.read_json("summary.json"), run.read_json(SCORES), read_history(run)))
+            else:
+                missing.append((cell, "its corpus is not that of the run's first seed"))
         else:
             missing.append((cell, failure.read_bytes().decode().strip() if failure.exists() else None))
     lengths = {each["length"] for run in runs.values() for seed in run.seeds for each in seed.scores["results"]}
@@ -93,7 +97,7 @@ def read_results(folder: RunFolder) -> Results:
 def family(runs: list[Run], axis: Axis) -> list[Run]:
     """The most runs, on one corpus, that differ along `axis` alone; in its order, and none if there are not two.
 
-    Sizes may have learning rates of their own, as the paper's do.
+    Sizes may have learning rates of their own, as the paper's do. Of runs of one size, the first stands for all.
     """
     found: list[list[Run]] = []
     for free in (axis.keys, (*axis.keys, "train.learning_rate")) if axis.keys == _SHAPE else (axis.keys,):
@@ -103,5 +107,5 @@ def family(runs: list[Run], axis: Axis) -> list[Run]:
                 key: value for key, value in run.config.flat().items() if key not in (*free, *MAY_CHANGE, "train.seed")
             }
             groups[json.dumps([fixed, run.record["fingerprint"]])].append(run)
-        found += [group for group in groups.values() if len(set(map(axis.size, group))) == len(group) > 1]
-    return sorted(max(found, key=len, default=[]), key=axis.size)
+        found += [list({axis.size(run): run for run in reversed(group)}.values()) for group in groups.values()]
+    return sorted(max((each for each in found if len(each) > 1), key=len, default=[]), key=axis.size)

@@ -50,9 +50,9 @@ def run_cell(sweep: RunFolder, cell: Cell, lengths: Sequence[int], watcher: Watc
             raise Stopped(outcome.signal)
         scores = _scores(outcome.model, run.read_config(), cell.config, lengths)
         hosts.on_first(lambda: run.write_json(SCORES, scores))
-    except (UserError, OSError, RuntimeError, MemoryError) as error:
-        # Only a UserError is sure to have been raised on every host.
-        if jax.process_count() > 1 and not isinstance(error, UserError | OSError):
+    except (UserError, OSError, RuntimeError, ValueError, MemoryError) as error:
+        # A device or a disk fails on one host alone, and the others would be left waiting in a step.
+        if jax.process_count() > 1 and (not isinstance(error, UserError) or isinstance(error.__cause__, OSError)):
             raise
         reason = str(error).strip()[:1000] or type(error).__name__
         hosts.on_first(lambda: _note_failure(failure, reason))

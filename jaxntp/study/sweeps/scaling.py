@@ -38,6 +38,7 @@ class Interval(NamedTuple):
 
 class Exponent(NamedTuple):
     interval: Interval | None
+    theory: float
     verdict: str
 
 
@@ -51,23 +52,31 @@ def gap(run: Run) -> Interval:
 def exponent(runs: Sequence[Run], axis: Axis) -> Exponent:
     """The least-squares slope of ln gap on ln size. Leaving out the runs without a gap would bias it, so none is."""
     if len(runs) < 2:
-        return Exponent(None, "not varied")
+        return Exponent(None, axis.theory, "no runs differ in this alone")
+    # Packed rows are fewer as they are longer, so N m stays the corpus's tokens.
+    packed = axis.symbol == "m" and runs[0].config.data.packing == "pack"
+    theory = 0.0 if packed else axis.theory
     if runs[0].config.data.test:
-        return Exponent(None, "not fitted: the test text is another corpus")
+        return Exponent(None, theory, "not fitted: the test text is another corpus")
     gaps = list(map(gap, runs))
     if lacking := [f"{axis.size(run):,}" for run, each in zip(runs, gaps, strict=True) if not each.low > 0]:
-        return Exponent(None, f"{NO_GAP} at {axis.symbol} = {'; '.join(lacking)}")
+        finding = "a negative gap" if all(each.low > 0 or each.high < 0 for each in gaps) else NO_GAP
+        return Exponent(None, theory, f"{finding} at {axis.symbol} = {'; '.join(lacking)}")
     sizes, means = np.log([axis.size(run) for run in runs]), np.array([each.value for each in gaps])
     weights = (sizes - sizes.mean()) / np.square(sizes - sizes.mean()).sum()
     slope, margin = float(weights @ np.log(means)), _margin(runs, weights / means)
     interval = Interval(slope, slope - margin, slope + margin)
-    if interval.low <= 0 <= interval.high:
-        return Exponent(interval, f"{NO_GAP} between these runs")
-    if interval.low <= axis.theory <= interval.high:
-        return Exponent(interval, "agrees with the theory")
-    if slope * axis.theory < 0:
-        return Exponent(interval, "opposite to the theory")
-    return Exponent(interval, f"the theory's sign, but {'steeper' if abs(slope) > abs(axis.theory) else 'shallower'}")
+    return Exponent(interval, theory, _verdict(interval, theory) + " (rows are packed, so N falls as m grows)" * packed)
+
+
+def _verdict(slope: Interval, theory: float) -> str:
+    if slope.low <= 0 <= slope.high:
+        return f"{NO_GAP} between these runs, so no trend"
+    if slope.low <= theory <= slope.high:
+        return "agrees with the theory"
+    if slope.value * theory <= 0:
+        return "opposite to the theory" if theory else "a trend where the theory has none"
+    return f"the theory's sign, but {'steeper' if abs(slope.value) > abs(theory) else 'shallower'}"
 
 
 def rank_correlations(runs: Sequence[Run]) -> dict[str, tuple[float, float]]:

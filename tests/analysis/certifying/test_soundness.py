@@ -131,4 +131,5 @@ def test_compressed_transformers_on_a_markov_chain_stay_within_delta_over_200_se
         true = [risks(predicted[each["target"]], chain[contexts[each["target"]]], each["smoothing"]) for each in issued]
         failed += any((values(each) < risk.mean((1, 2))).any() for each, risk in zip(issued, true, strict=True))
         useful += not issued[2]["vacuous"]
+    print(f"{failed} of {SEEDS} seeds had a violation")
     assert failed <= DELTA * SEEDS and useful == SEEDS
