@@ -1,8 +1,9 @@
-"""What must not grow: compile time with depth, memory faster than length, and the cost of feeding the step."""
+"""What must not grow: compile time with depth, memory faster than length, and the cost of feeding and tracking."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import statistics
 import time
@@ -10,12 +11,13 @@ import time
 import jax
 import numpy as np
 
-from benchmarks.cases import MINI_7, case
+from benchmarks.cases import MINI_7, ROWS, case
 from benchmarks.ours import default_step, whole_rows
 from jaxntp.cli.devices import keep_compiled_programs
 from jaxntp.config import Config
 from jaxntp.training.mesh import build_mesh, place_batch
-from jaxntp.training.step import abstract_state
+from jaxntp.training.step import abstract_state, init_state
+from jaxntp.training.tracking import track
 
 
 def compile_seconds(layers: int, cache: str) -> float:
@@ -43,6 +45,17 @@ def batch_seconds(config: Config) -> float:
     for step in range(0, 200, 2):
         start = time.perf_counter()
         jax.block_until_ready(place_batch(batch_at(step), mesh))
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def tracking_seconds(config: Config) -> float:
+    """The norms alone, on the step's devices. Two whole steps differ by less than a shared machine's noise."""
+    state = init_state(config, default_step(config)[1])
+    norms, seconds = jax.jit(functools.partial(track, config=config, rows=ROWS)), []
+    for _ in range(21):
+        start = time.perf_counter()
+        jax.device_get(norms(state.tracking, state.params, np.ones(config.model.layers, np.float32))[1])
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)
 

@@ -55,17 +55,19 @@ def _growth(configs: dict[str, Any], steps: list[dict[str, Any]]) -> dict[str, A
     with tempfile.TemporaryDirectory() as cache:
         by_depth = {layers: alone(by_name("growth:compile_seconds", layers, cache)) for layers in (6, 24)}
         again = alone(by_name("growth:compile_seconds", 6, cache))
-    input_share = {}
+    shares: dict[str, dict[str, float]] = {"batch": {}, "tracking": {}}
     for row in steps:
         step_seconds = row["rows"] * row["length"] / row["contenders"]["jaxntp"]["tokens_per_second"]["median"]
-        input_share[row["name"]] = round(alone(by_name("growth:batch_seconds", configs[row["name"]])) / step_seconds, 5)
+        for part, share in shares.items():
+            share[row["name"]] = round(alone(by_name(f"growth:{part}_seconds", configs[row["name"]])) / step_seconds, 5)
     return {
         "compile_seconds_by_layers": {layers: round(seconds, 1) for layers, seconds in by_depth.items()},
         "compile_seconds_from_cache": round(again, 1),
         "scratch_bytes_by_length": {
             length: alone(by_name("growth:scratch_bytes", length)) for length in (512, 2560, 5120)
         },
-        "input_share_of_step": input_share,
+        "input_share_of_step": shares["batch"],
+        "tracking_share_of_step": shares["tracking"],
     }
 
 

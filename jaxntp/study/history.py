@@ -25,6 +25,11 @@ class History(NamedTuple):
     def last(self) -> Row:
         return self.rows[-1]
 
+    @property
+    def sampled(self) -> int:
+        """How many of the evaluations scored the same text as the first."""
+        return sum(row["eval/test_tokens"] == self.evaluations[0]["eval/test_tokens"] for row in self.evaluations)
+
 
 def read_history(run: RunFolder) -> History:
     require((run.path / metrics.NAME).exists(), f"{run.path} has taken no step yet, so there is nothing to report.")

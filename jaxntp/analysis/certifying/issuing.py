@@ -186,7 +186,7 @@ def _computed(
     report = {
         "format_version": bundle.FORMAT_VERSION,
         "uniform": math.log(vocab_size),
-        "unigram": data.unigram_loss(*(_tables(getattr(corpus, name)) for name in splits), vocab_size),
+        "unigram": data.unigram_loss(_tables(corpus.train), _tables(corpus.test), vocab_size),
         "test_loss": declared.get("test_loss"),
         "delta": delta,
         "bounds": [

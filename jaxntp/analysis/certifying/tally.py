@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,11 +38,11 @@ _BATCHES_AT_ONCE = 16
 class Readings(NamedTuple):
     """Of each token. The last three are forecasts, which do not see it."""
 
-    log_probability: Array
-    rank: Array
-    entropy: Array
-    top_1_forecast: Array
-    top_10_forecast: Array
+    log_probability: Any
+    rank: Any
+    entropy: Any
+    top_1_forecast: Any
+    top_10_forecast: Any
 
 
 @dataclasses.dataclass(frozen=True)

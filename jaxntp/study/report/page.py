@@ -73,7 +73,6 @@ class Page:
             with style.panels(png, **layout) as (figure, axes):
                 yield figure, axes
                 figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-                figure.set_layout_engine("none")
         links = (
             self._link(f"{name}.png", png.getvalue(), "image/png"),
             self._link(f"{name}.pdf", pdf.getvalue(), "application/pdf"),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
@@ -15,6 +16,7 @@ from jaxntp.study.history import History, column
 from jaxntp.study.report.page import Page
 
 LOSS = "loss (nats per token)"
+HOLLOW = "Lines are on a fixed sample; a hollow last point is on the whole test split."
 _KINDS = ("certificate", "paper_formula", "estimate")
 
 
@@ -26,23 +28,29 @@ class Mark(NamedTuple):
     gap: float
 
 
+def plot_evaluations(panel: Axes, steps: np.ndarray, values: np.ndarray, sampled: int, **look: Any) -> None:
+    """The last evaluation may score more text than the others. A line to it would pass that off as a change."""
+    panel.plot(steps[:sampled], values[:sampled], markevery=1 + sampled // 6, **look)
+    panel.plot(steps[sampled:], values[sampled:], color=look["color"], marker=look["marker"], mfc="white", ms=5)
+
+
 def losses(page: Page, history: History, guessing: float, unigram: float | None) -> None:
-    caption = "Training and test loss, scored by one evaluator on rows of one length, and their gap."
+    caption = "Training and test loss, scored by one evaluator on rows of one length, and their gap. " + HOLLOW
     with page.figure("loss", caption, columns=2, sharex=True, width_ratios=(3, 2)) as (_, (loss, gap)):
         loss.plot(
             column(history.rows, "step"), column(history.rows, "train/loss"), color="0.8", lw=0.7, label="each batch"
         )
         steps, train, test = (column(history.evaluations, key) for key in ("step", "eval/train_loss", "eval/test_loss"))
-        spacing = {"markevery": 1 + len(steps) // 25}
-        loss.plot(steps, train, label="train", **style.series(0), **spacing)
-        loss.plot(steps, test, label="test", **style.series(1), **spacing)
+        sampled = history.sampled
+        plot_evaluations(loss, steps, train, sampled, label="train", **style.series(0))
+        plot_evaluations(loss, steps, test, sampled, label="test", **style.series(1))
         for name, level, dashes in (("unigram model", unigram, "--"), ("guessing", guessing, ":")):
             if level is not None:
                 loss.axhline(level, color=style.GREY, ls=dashes, lw=0.9, label=name)
         loss.set(xlabel="step", ylabel=LOSS)
         loss.figure.legend(loc="outside upper center", ncols=5)
         gap.axhline(0, color=style.GREY, lw=0.6)
-        gap.plot(steps, test - train, **style.series(2), **spacing)
+        plot_evaluations(gap, steps, test - train, sampled, **style.series(2))
         gap.set(xlabel="step", ylabel="test − train (nats per token)")
         gap.xaxis.set_major_locator(MaxNLocator(4, integer=True))
 

@@ -134,7 +134,7 @@ def _on_certificates(certified: Json | None, config: Config) -> str:
 
 def _add_losses(page: Page, config: Config, history: History, summary: Json | None) -> None:
     page.heading("Loss")
-    run_figures.losses(page, history, math.log(config.model.vocabulary), summary and summary["unigram_loss"])
+    run_figures.losses(page, history, math.log(config.model.vocabulary), (summary or {}).get("unigram_loss"))
     if history.evaluations:
         columns = [
             Column("step", ","),

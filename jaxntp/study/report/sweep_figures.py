@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import textwrap
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from jaxntp.study import style
 from jaxntp.study.report.page import Page
-from jaxntp.study.report.run_figures import LOSS
+from jaxntp.study.report.run_figures import HOLLOW, LOSS, plot_evaluations
 from jaxntp.study.sweeps import scaling
 from jaxntp.study.sweeps.results import Axis, Run, Seed
 
@@ -54,14 +54,14 @@ def _layout(count: int, height: float) -> dict[str, float]:
 def _by_step(run: Run, key: str) -> tuple[np.ndarray, np.ndarray]:
     """The steps at which every seed was evaluated, and each seed's values there."""
     seeds = [{row["step"]: row[key] for row in seed.history.evaluations} for seed in run.seeds]
-    steps = sorted(functools.reduce(set.intersection, map(set, seeds)))
+    steps = sorted(set(seeds[0]).intersection(*seeds))
     return np.array(steps), np.array([[seed[step] for step in steps] for seed in seeds])
 
 
 def curves(page: Page, runs: list[Run], families: Families) -> None:
     caption = (
-        "As the paper's Figure 2. Solid: test loss at the test length, on a sample until the last step. Dashed: the "
-        "mean loss of the training batches since the point before, at the training length. Bands span the seeds."
+        f"As the paper's Figure 2. Solid: test loss at the test length. {HOLLOW} Dashed: the mean loss of the training "
+        "batches since the point before, at the training length. Bands span the seeds."
     )
     groups = _groups(runs, families)
     with page.figure("curves", caption, sharey=True, **_layout(len(groups), 3.5)) as (figure, axes):
@@ -69,10 +69,12 @@ def curves(page: Page, runs: list[Run], families: Families) -> None:
             for index, (label, run) in enumerate(members):
                 (steps, test), (_, train) = _by_step(run, "eval/test_loss"), _by_step(run, "batch_loss")
                 look = style.series(index)
-                panel.plot(steps, test.mean(0), label=label, markevery=1 + len(steps) // 5, **look)
+                sampled = len(steps) - (run.seeds[0].history.sampled < len(run.seeds[0].history.evaluations))
+                plot_evaluations(panel, steps, test.mean(0), sampled, label=label, **look)
                 panel.plot(steps, train.mean(0), "x" if len(steps) == 1 else "--", lw=0.9, color=look["color"])
-                for values in (test, train):
-                    panel.fill_between(steps, values.min(0), values.max(0), color=look["color"], alpha=0.2, lw=0)
+                for values in (test[:, :sampled], train):
+                    band = steps[: values.shape[1]], values.min(0), values.max(0)
+                    panel.fill_between(*band, color=look["color"], alpha=0.2, lw=0)
             panel.set(title=title, xlabel="step")
             panel.xaxis.set_major_locator(MaxNLocator(4, integer=True))
             panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), fontsize=7.5)
@@ -138,7 +140,8 @@ def gaps(page: Page, families: Families, exponents: dict[Axis, scaling.Exponent]
 
 def _add_power_laws(panel: Axes, sizes: np.ndarray, values: np.ndarray, exponents: dict[str, float]) -> None:
     middle_size, middle_value = np.exp(np.log(sizes).mean()), np.exp(np.log(values).mean())
-    for (name, exponent), look in zip(exponents.items(), ({}, {"color": style.GREY, "ls": "--"}), strict=True):
+    looks: list[dict[str, Any]] = [{}, {"color": style.GREY, "ls": "--"}]
+    for (name, exponent), look in zip(exponents.items(), looks, strict=True):
         panel.plot(
             sizes, middle_value * (sizes / middle_size) ** exponent, lw=1, label=f"{name}, {exponent:+.2f}", **look
         )

@@ -78,7 +78,8 @@ AXES = (
 
 
 def read_results(folder: RunFolder) -> Results:
-    sweep, runs, missing = read_sweep(folder), dict[str, Run](), []
+    sweep, runs = read_sweep(folder), dict[str, Run]()
+    missing: list[tuple[Cell, str | None]] = []
     for cell in sweep.cells:
         run, failure = RunFolder(folder.path / cell.folder), folder.path / f"{cell.folder}{FAILURE}"
         if (run.path / SCORES).exists():
@@ -108,4 +109,5 @@ def family(runs: list[Run], axis: Axis) -> list[Run]:
             }
             groups[json.dumps([fixed, run.record["fingerprint"]])].append(run)
         found += [list({axis.size(run): run for run in reversed(group)}.values()) for group in groups.values()]
-    return sorted(max((each for each in found if len(each) > 1), key=len, default=[]), key=axis.size)
+    largest = max(found, key=len)
+    return sorted(largest, key=axis.size) if len(largest) > 1 else []

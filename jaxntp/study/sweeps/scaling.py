@@ -81,7 +81,7 @@ def _verdict(slope: Interval, theory: float) -> str:
 
 def rank_correlations(runs: Sequence[Run]) -> dict[str, tuple[float, float]]:
     """Kendall's coefficient of each measure with the gap, and its p-value. Seeds are averaged, not counted as runs."""
-    columns = {
+    columns: dict[str, list[Any]] = {
         name: [np.mean([measure(seed.history.last) for seed in run.seeds]) for run in runs]
         for name, measure in MEASURES.items()
     }

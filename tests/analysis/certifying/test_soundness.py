@@ -111,7 +111,7 @@ def certify_from_scratch(scoring, as_documents):
 def test_a_transformer_that_has_memorized_noise_is_never_certified_below_its_entropy(certify_from_scratch):
     model, rng = ModelConfig(layers=2, heads=2, width=32, vocab_size=STATES).resolved(8), np.random.default_rng(0)
     train, test = (walks(np.full((STATES, STATES), 1 / STATES), count, 8, rng) for count in (32, 2000))
-    _, issued = certify_from_scratch(model, 8, tokens=10**9)(train, test, 600)
+    _, issued = certify_from_scratch(model, 8, tokens=10**9)(train, test, 3000)
     assert issued[2]["terms"]["empirical"] < math.log(STATES) / 2
     for each in issued:
         assert (values(each) >= [math.log(STATES), 15 / 16, 6 / 16]).all() and each["vacuous"]
