@@ -6,7 +6,10 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy import special
 
+import jaxntp
+from jaxntp import data
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.history import read_history
 from jaxntp.study.report.page import rounded_up
@@ -73,3 +76,14 @@ def test_a_long_history_is_thinned_but_keeps_its_ends_and_every_evaluation(tmp_p
 
 def test_a_printed_bound_is_never_below_the_proved_one():
     assert [rounded_up(value, 3) for value in (4.2711, 4.25, 1234.5)] == ["4.272", "4.250", "1,234.500"]
+
+
+def test_loss_by_position_is_numpys_mean_over_the_windows_that_reach_each(tiny_run):
+    model = jaxntp.load(tiny_run)
+    test, by_position = data.reopen_corpus(tiny_run, model.run_config().data).test, [[] for _ in range(16)]
+    for text in map(test.__getitem__, range(len(test))):
+        logits = model.logits(np.pad(text[:-1], (0, 65 - len(text))).reshape(4, 16)).reshape(64, -1)
+        for place, losses in enumerate(-special.log_softmax(np.asarray(logits, np.float64), -1)[: len(text) - 1]):
+            by_position[place % 16].append(losses[text[place + 1]])
+    summary = json.loads((tiny_run / "summary.json").read_text())
+    np.testing.assert_allclose(summary["test_loss_by_position"], list(map(np.mean, by_position)), rtol=1e-5)

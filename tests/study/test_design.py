@@ -59,6 +59,7 @@ def test_no_name_leaves_the_sweeps_folder_or_meets_another(sweep_of):
 @pytest.mark.parametrize(
     ("text", "words", "message"),
     [
+        ("", [], "is empty"),
         ("runs: []", [], "runs must be a list"),
         ("runs: [a]", [], "runs must be a list"),
         ("grid: [1]", [], "grid must map"),

@@ -25,7 +25,7 @@ _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 56rem; margin: auto;
        padding: 1rem 1rem 4rem; overflow-wrap: anywhere }
 h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ccc }
-figure { margin: 1.2rem 0 } .wide { overflow-x: auto } img { display: block; width: 100%; min-width: 36rem }
+figure { margin: 1.2rem 0 } .wide { overflow-x: auto } img { display: block; width: 100% }
 figcaption { font-size: .9rem; color: #444; margin-top: .4rem } a { color: #0072B2 }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; text-align: right; vertical-align: top }

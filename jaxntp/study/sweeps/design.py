@@ -47,6 +47,7 @@ class Sweep(NamedTuple):
 def load_sweep(source: str, overrides: Sequence[str] = (), seeds: Sequence[int] | None = None) -> Sweep:
     """`overrides` go over the shared settings and under each run's own."""
     document = read_yaml(source, PRESETS / "sweeps", "sweep preset")
+    require(bool(document), f"{source} is empty. docs/sweeps.md shows what a sweep's file holds.")
     runs, grid = document.pop("runs", [{}]), document.pop("grid", {})
     listed_seeds, lengths, needs = (document.pop(key, None) for key in ("seeds", "lengths", "needs"))
     require(
