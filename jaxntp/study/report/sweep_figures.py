@@ -60,8 +60,8 @@ def _by_step(run: Run, key: str) -> tuple[np.ndarray, np.ndarray]:
 
 def curves(page: Page, runs: list[Run], families: Families) -> None:
     caption = (
-        f"As the paper's Figure 2. Solid: test loss at the test length. {HOLLOW} Dashed: the mean loss of the training "
-        "batches since the point before, at the training length. Bands span the seeds."
+        f"As the paper's Figure 2. Solid: test loss at the test length. {HOLLOW} Dashed, or a cross: the mean loss of "
+        "the training batches since the point before, at the training length. Bands span the seeds."
     )
     groups = _groups(runs, families)
     with page.figure("curves", caption, sharey=True, **_layout(len(groups), 3.5)) as (figure, axes):
