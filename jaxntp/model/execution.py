@@ -48,7 +48,7 @@ class Execution:
         return cpu_linear(x, matrix) if self._on_cpus else product("rla,ab->rlb", x, matrix, self.dtype)
 
     def linears(self, x: Float[Array, "rows length a"], matrices: list[Float[Array, "a ..."]]) -> list[Array]:
-        """`linear` with each matrix, as one product if enough tokens repay the copy and no device has to be asked."""
+        """`linear` with each matrix, as one product if enough tokens repay the copy and `tensor` splits none."""
         matrices = [matrix.reshape(len(matrix), -1) for matrix in matrices]
         few_tokens = x.shape[0] * x.shape[1] < _TOKENS_TO_FUSE * x.shape[2] * self.row_shards
         if few_tokens or (self.spread_over is not None and self.spread_over.shape["tensor"] > 1):

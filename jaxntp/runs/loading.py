@@ -32,10 +32,8 @@ def load(model: epath.PathLike) -> LanguageModel:
 def load_sharded(model: epath.PathLike, placement: Placement) -> LanguageModel:
     """As `load`, with each weight read straight to where `placement` wants it."""
     run = RunFolder.at(model)
-    if (run.path / compressed.NAME).exists():
-        return _load_compressed(run, placement)
     if run.holds_run():
-        return _load_run(run, placement)
+        return (_load_compressed if (run.path / compressed.NAME).exists() else _load_run)(run, placement)
     name = os.fspath(model)
     if (run.path / "config.json").exists():
         require(not is_remote(run.path), f"{name} is in a bucket. Copy a Hugging Face folder to a local disk first.")
