@@ -88,7 +88,8 @@ def _print_report(report: dict[str, Any]) -> None:
             "vacuous" if each["vacuous"] else f"{rounded_up(100 * each['value'], 1)}%"
             for each in (bound["top_1_error"], bound["top_10_error"])
         )
-        return [bound["name"], bound["target"], rounded_up(bound["value"], 3) + " vacuous" * bound["vacuous"], *errors]
+        loss = rounded_up(bound["value"], 3 if bound["value"] < 100 else 0) + " vacuous" * bound["vacuous"]
+        return [bound["name"], bound["target"], loss, *errors]
 
     stdout.print(
         f"{model['parameters']:,} parameters in {model['bytes']:,} bytes, "
