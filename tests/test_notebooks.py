@@ -2,10 +2,13 @@
 
 import os
 import shutil
+import sysconfig
+import venv
 from pathlib import Path
 
 import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
@@ -30,19 +33,22 @@ def test_the_four_notebooks_begin_with_one_install_cell_and_hold_no_output():
 @pytest.mark.slow
 @pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
 def test_a_notebook_runs_draws_and_finds_what_it_says(file, tmp_path):
-    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    checkout, runtime = tmp_path / "checkout", tmp_path / "runtime"
     for folder in ("jaxntp", "configs"):
         shutil.copytree(ROOT / folder, checkout / folder)
     for name in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, checkout)
-    for folder in (checkout / "colab", site):
-        folder.mkdir()
+    (checkout / "colab").mkdir()
+    # A runtime of its own to install into, which borrows this one's libraries.
+    venv.create(runtime, symlinks=True)
+    (next(runtime.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    kernel = AsyncKernelManager()
+    kernel.kernel_spec.argv[0] = str(runtime / "bin/python")
     environment = {key: value for key, value in os.environ.items() if key not in ("MPLBACKEND", "XLA_FLAGS")}
-    environment |= {"PIP_TARGET": str(site), "PIP_NO_DEPS": "1", "PYTHONPATH": str(site)}
 
     book = nbformat.read(file, as_version=4)
-    checks = f"import jaxntp\nassert jaxntp.__file__.startswith({str(site)!r})\nassert {CLAIMS[file.name[0]]}"
+    checks = f"import jaxntp\nassert jaxntp.__file__.startswith({str(runtime)!r})\nassert {CLAIMS[file.name[0]]}"
     book.cells.append(nbformat.v4.new_code_cell(checks))
-    NotebookClient(book, timeout=900).execute(cwd=checkout / "colab", env=environment)
+    NotebookClient(book, kernel, timeout=900).execute(cwd=checkout / "colab", env=environment, cleanup_kc=True)
     nbformat.write(book, tmp_path / file.name)
     assert any("image/png" in output.get("data", {}) for cell in book.cells for output in cell.get("outputs", ()))
