@@ -8,6 +8,8 @@ from typing import Literal
 from jaxntp.config.checks import require, require_positive
 
 DEFAULT_VOCAB_SIZE = 1024
+HOW_IT_RUNS = ("attention", "dtype", "remat", "train_embeddings")
+"""The keys that are no part of the architecture."""
 
 
 @dataclasses.dataclass(frozen=True)

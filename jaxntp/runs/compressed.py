@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxntp.config import ModelConfig
+from jaxntp.config.model import HOW_IT_RUNS
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params, count_params, param_axes, param_shapes
 
@@ -22,7 +23,6 @@ LARGEST_LEVEL = 127
 MOST_PARAMETERS = 2**33
 _MAGIC = b"JNTP"
 _VERSION = 1
-_HOW_IT_RUNS = ("attention", "dtype", "remat", "train_embeddings")
 _LONGEST_HEADER = 4096
 
 
@@ -89,7 +89,7 @@ def encode(model: Compressed) -> bytes:
     import constriction
 
     tensors = [model.tensors[name] for name in stack_shapes(model.config)]
-    shape = {key: value for key, value in dataclasses.asdict(model.config).items() if key not in _HOW_IT_RUNS}
+    shape = {key: value for key, value in dataclasses.asdict(model.config).items() if key not in HOW_IT_RUNS}
     settings = {"model": shape, "context": model.context, "ranks": [tensor.left.levels.shape[2] for tensor in tensors]}
     header = zlib.compress(json.dumps(settings, separators=(",", ":")).encode(), 9)
     tables, coder, checksum = [], constriction.stream.queue.RangeEncoder(), 0

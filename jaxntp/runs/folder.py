@@ -85,6 +85,12 @@ class RunFolder:
         except ValueError as error:
             raise UserError(f"{self.path / name} is damaged ({error}). Restore it from a copy.") from None
 
+    def read_versioned(self, name: str, known: int) -> dict[str, Any]:
+        content = self.read_json(name)
+        if (version := content.get("format_version")) != known:
+            raise UserError(f"{self.path} has format_version {version}; this jaxntp knows {known}. Upgrade it.")
+        return content
+
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         write_whole(self.path / name, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from jaxntp import data
 from jaxntp.config import Config, ModelConfig
 from jaxntp.config.checks import require
+from jaxntp.config.model import HOW_IT_RUNS
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-
-_HOW_IT_RUNS = ("attention", "dtype", "remat", "train_embeddings")
 
 
 class Inputs(NamedTuple):
@@ -47,11 +46,11 @@ def with_architecture(config: Config, source: ModelConfig) -> Config:
     default = ModelConfig()
     for key, value in dataclasses.asdict(config.model).items():
         require(
-            key in _HOW_IT_RUNS or value in (getattr(default, key), getattr(source, key)),
+            key in HOW_IT_RUNS or value in (getattr(default, key), getattr(source, key)),
             f"model.{key} is {value}, but {config.train.init_from} has {getattr(source, key)}. Leave that key out.",
         )
     require(config.data.tokenizer is None, "train.init_from brings its own tokenizer. Leave out data.tokenizer.")
-    own = {key: getattr(config.model, key) for key in _HOW_IT_RUNS}
+    own = {key: getattr(config.model, key) for key in HOW_IT_RUNS}
     return dataclasses.replace(config, model=dataclasses.replace(source, **own))
 
 

@@ -12,7 +12,6 @@ from etils import epath
 from jaxntp import data
 from jaxntp.config import Config
 from jaxntp.data.corpus import TOKENS_FOLDER
-from jaxntp.errors import UserError
 from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder, write_whole
 
@@ -54,10 +53,7 @@ def changed_files(bundle: RunFolder) -> list[str]:
 
 
 def read_report(bundle: RunFolder) -> dict[str, Any]:
-    report = bundle.read_json(REPORT)
-    if (version := report.get("format_version")) != FORMAT_VERSION:
-        raise UserError(f"{bundle.path} has format_version {version}; this jaxntp knows {FORMAT_VERSION}. Upgrade it.")
-    return report
+    return bundle.read_versioned(REPORT, FORMAT_VERSION)
 
 
 def _sums(folder: epath.Path) -> Iterator[bytes]:

@@ -38,7 +38,8 @@ class Counted:
 
     def size(self) -> tuple[int, int]:
         """The documents, and their predicted tokens."""
-        return sum(map(len, self)), sum(block.tokens - len(block) for block in self)
+        sizes = [(len(block), block.tokens - len(block)) for block in self]
+        return sum(documents for documents, _ in sizes), sum(tokens for _, tokens in sizes)
 
 
 class Standing(NamedTuple):

@@ -209,16 +209,17 @@ def _computed(
             "test_loss": test and float(test.by_token[-1]),
             "causal": audit.causal,
         },
-        "counted": {
-            name: dict(zip(("documents", "tokens"), split.size(), strict=True))
-            | {"left_out": len(split.documents) - split.size()[0]}
-            for name, split in splits.items()
-        },
+        "counted": {name: _counts(split) for name, split in splits.items()},
         "fingerprints": {"corpus": corpus.fingerprint, "tokenizer": corpus.tokenizer.fingerprint},
         "grids": statements.GRIDS,
         "declared": declared,
     }
     return report | {"notes": eligibility.notes(report, config)}
+
+
+def _counts(split: Counted) -> dict[str, int]:
+    documents, tokens = split.size()
+    return {"documents": documents, "tokens": tokens, "left_out": len(split.documents) - documents}
 
 
 def _tables(documents: data.Documents) -> Iterator[data.Rows]:

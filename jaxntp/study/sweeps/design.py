@@ -142,9 +142,7 @@ def record_sweep(folder: RunFolder, sweep: Sweep) -> None:
 
 
 def read_sweep(folder: RunFolder) -> Sweep:
-    record = folder.read_json(RECORD)
-    if (version := record.get("format_version")) != FORMAT_VERSION:
-        raise UserError(f"{folder.path} has format_version {version}; this jaxntp knows {FORMAT_VERSION}. Upgrade it.")
+    record = folder.read_versioned(RECORD, FORMAT_VERSION)
     cells = [
         Cell(cell["name"], build_config(settings_of({key: cell[key] for key in vars(Config())}, RECORD)))
         for cell in record["cells"]
