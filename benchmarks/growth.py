@@ -50,7 +50,7 @@ def batch_seconds(config: Config) -> float:
 
 
 def tracking_seconds(config: Config) -> float:
-    """The norms alone, on the step's devices. Two whole steps differ by less than a shared machine's noise."""
+    """The norms alone, on the step's devices. The largest logit is not in this."""
     state = init_state(config, default_step(config)[1])
     norms, seconds = jax.jit(functools.partial(track, config=config, rows=ROWS)), []
     for _ in range(21):
