@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 VALUE_SLICE = 128
+RESIDUALS = "attention_residuals"
+"""A `jax.checkpoint` policy that saves this name spares the backward pass from running the forward kernel again."""
 
 
 class Inputs(NamedTuple):
@@ -54,6 +57,7 @@ def attend_with(passes: Passes, inputs: Inputs) -> tuple[Array, Array]:
 
 def _run_forward(passes: Passes, inputs: Inputs) -> tuple[tuple[Array, Array], Any]:
     out, level, peak = passes.forward(inputs)
+    out, level = checkpoint_name(out, RESIDUALS), checkpoint_name(level, RESIDUALS)
     return (out, largest(peak)), (inputs, out, level)
 
 
