@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxntp.errors import UserError
 from jaxntp.kernels import implementations
-from jaxntp.kernels.choice import choose_attention
-from jaxntp.kernels.passes import Inputs
-
-_run = jax.jit(implementations.run, static_argnums=0)
+from jaxntp.kernels.candidates import candidates
+from jaxntp.kernels.passes import Inputs, largest
 
 
 def flash_attention(
@@ -20,12 +20,15 @@ def flash_attention(
     v: Float[ArrayLike, "batch length kv_heads value_dim"],
     segment_ids: Int[ArrayLike, "batch length"] | None = None,
     implementation: str = "auto",
-) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, ""]]:
+    *,
+    per_head: bool = False,
+) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, "..."]]:
     """Causal attention, and the largest |q·k| / sqrt(head_dim) among the pairs that it can see (the paper's C).
 
     A query sees the keys at or before its position that have its segment id. Segment 0 is padding: it sees nothing
     and its output is 0. Consecutive query heads share a key and value head. The maximum is a float32 scalar with no
-    gradient: 0 if no pair is visible, NaN if a visible logit is. On several devices, call this in `jax.shard_map`.
+    gradient: 0 if no pair is visible, NaN if a visible logit is. With `per_head` it has an entry for each query
+    head. `auto` here is an untimed guess; `choose_attention` measures. On several devices, call this in `shard_map`.
 
     >>> q = jnp.ones((1, 8, 2, 4))
     >>> out, max_logit = flash_attention(q, -q, q)
@@ -36,18 +39,17 @@ def flash_attention(
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     _check_arrays(q, k, v)
     segments = None if segment_ids is None else _checked_segments(jnp.asarray(segment_ids), q.shape[:2])
+    inputs = Inputs(q, k, v, segments)
     if implementation == "auto":
-        implementation = choose_attention(
-            "auto",
-            length=q.shape[1],
-            heads=q.shape[2],
-            kv_heads=k.shape[2],
-            head_dim=q.shape[3],
-            value_dim=v.shape[3],
-            dtype=q.dtype,
-            check=False,
-        ).implementation
-    return _run(implementation, Inputs(q, k, v, segments))
+        names, _ = candidates("auto", inputs.shape, jax.local_devices()[0], max_logit=True)
+        implementation = names[0]
+    return _run(implementation, per_head, inputs)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(implementation: str, per_head: bool, inputs: Inputs) -> tuple[Array, Array]:
+    out, max_logits = implementations.run(implementation, inputs)
+    return out, max_logits if per_head else largest(max_logits)
 
 
 def _check_arrays(q: Array, k: Array, v: Array) -> None:

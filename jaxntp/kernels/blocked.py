@@ -1,7 +1,7 @@
 """Attention in plain XLA that skips the masked blocks.
 
 A short row is cut into a few strips of queries, each against the keys up to its end. A long row is one loop over the
-tiles on and below the diagonal, so that memory is linear in the length and compile time is constant. The backward pass
+tiles that some row can see, so that memory is linear in the length and compile time is constant. The backward pass
 computes the weights again, which is faster than carrying them through the scan over layers.
 """
 
@@ -17,40 +17,46 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxntp.kernels import tiles
+from jaxntp.kernels import tiles, walks
 from jaxntp.kernels.passes import Gradients, Inputs, Outputs, Passes, Upstream, attend_with, padded, vary_like
+from jaxntp.kernels.tiles import Softmax
 
 SHORT = 512
 """Up to this length the strips take about as much memory as a layer's other activations."""
 TILE = 256
+
+Route = tuple[Array | int, Array, Array]
+"""How many tiles to visit, and the rows and the columns of all tiles with those first."""
 
 
 def attend(inputs: Inputs) -> tuple[Array, Array]:
     q, k, v, segment_ids = inputs
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     if q.shape[1] <= SHORT:
-        scale = q.shape[3] ** -0.5
-        passes = Passes(*(functools.partial(run, scale=scale) for run in _batched(_strips_forward, _strips_backward)))
+        softmax = Softmax(q.shape[3] ** -0.5)
+        runs = _batched(_strips_forward, _strips_backward)
+        passes = Passes(*(functools.partial(run, softmax=softmax) for run in runs))
     else:
-        passes = padded(*_batched(_tiles_forward, _tiles_backward), multiple=TILE)
+        passes = padded(*map(_along_route, _batched(_tiles_forward, _tiles_backward)), multiple=TILE)
     return attend_with(passes, Inputs(q, k, v, segment_ids))
 
 
 def _batched(head_forward: Callable[..., Any], head_backward: Callable[..., Any]) -> tuple[Any, Any]:
     """Passes over a batch from passes over one head. Heads move in front of positions once, not at every product."""
 
-    def each_head(run: Callable[..., Any], inputs: Inputs, *others: Any, scale: float) -> Any:
+    def each_head(run: Callable[..., Any], inputs: Inputs, *others: Any, **options: Any) -> Any:
         def on_row(segment_ids: Array | None, *arrays: Any) -> Any:
-            return jax.vmap(functools.partial(run, segment_ids, scale=scale))(*arrays)
+            return jax.vmap(functools.partial(run, segment_ids, **options))(*arrays)
 
         return jax.vmap(on_row)(inputs.segment_ids, *(x.swapaxes(1, 2) for x in inputs[:3]), *others)
 
-    def forward(inputs: Inputs, *, scale: float) -> Outputs:
-        out, level, peak = each_head(head_forward, inputs, scale=scale)
+    def forward(inputs: Inputs, **options: Any) -> Outputs:
+        out, level, peak = each_head(head_forward, inputs, **options)
         return Outputs(out.swapaxes(1, 2).astype(inputs.q.dtype), level, peak)
 
-    def backward(inputs: Inputs, upstream: Upstream, *, scale: float) -> Gradients:
-        dq, dk, dv = each_head(head_backward, inputs, upstream.d_out.swapaxes(1, 2), *upstream[1:], scale=scale)
+    def backward(inputs: Inputs, upstream: Upstream, **options: Any) -> Gradients:
+        dq, dk, dv = each_head(head_backward, inputs, upstream.d_out.swapaxes(1, 2), *upstream[1:], **options)
+        scale = options["softmax"].scale
         return jax.tree.map(lambda x: x.swapaxes(1, 2).astype(inputs.q.dtype), (dq * scale, dk * scale, dv))
 
     return forward, backward
@@ -67,23 +73,31 @@ def _strips(length: int) -> list[slice]:
     return [slice(first, min(first + size, length)) for first in range(0, length, size)]
 
 
-def _visible(segment_ids: Array | None, queries: slice, keys: slice, query_axis: int = 0) -> Array | None:
+def _visible(segment_ids: Array | None, queries: slice, keys: slice, query_axis: int = 0) -> Array:
     shape = (queries.stop - queries.start, keys.stop - keys.start)[:: -1 if query_axis else 1]
     segments = None if segment_ids is None else (segment_ids[queries], segment_ids[keys])
     return tiles.visibility(shape, queries.start - keys.start, segments, query_axis=query_axis)
 
 
-def _strips_forward(segment_ids: Array | None, q: Array, k: Array, v: Array, *, scale: float) -> Any:
+def _strips_forward(segment_ids: Array | None, q: Array, k: Array, v: Array, *, softmax: Softmax) -> Any:
     def strip(queries: slice) -> tuple[Array, Array, Array]:
         keys, state = slice(0, queries.stop), tiles.start((queries.stop - queries.start,), v.shape[1])
-        visible = _visible(segment_ids, queries, keys)
-        return tiles.finish(tiles.absorb(state, q[queries], k[keys], v[keys], visible, scale=scale), scale=scale)
+        state, visible = state._replace(peak=jnp.zeros((), jnp.float32)), _visible(segment_ids, queries, keys)
+        return tiles.finish(tiles.absorb(state, q[queries], k[keys], v[keys], visible, softmax), softmax)
 
     return tuple(map(jnp.concatenate, zip(*map(strip, _strips(len(q))), strict=True)))
 
 
 def _strips_backward(
-    segment_ids: Array | None, q: Array, k: Array, v: Array, d_out: Array, level: Array, delta: Array, *, scale: float
+    segment_ids: Array | None,
+    q: Array,
+    k: Array,
+    v: Array,
+    d_out: Array,
+    level: Array,
+    delta: Array,
+    *,
+    softmax: Softmax,
 ) -> Gradients:
     """Strips of keys here, so that two of the three gradients need no transposed tile."""
     dq, dk, dv = jnp.zeros(q.shape, jnp.float32), [], []
@@ -93,9 +107,9 @@ def _strips_backward(
             tiles.inner(k[keys], q[queries]),
             tiles.inner(v[keys], d_out[queries]),
             _visible(segment_ids, queries, keys, query_axis=1),
+            softmax,
             level=level[queries],
             delta=delta[queries],
-            scale=scale,
             query_axis=1,
         )
         dq += jnp.pad(_transposed_product(d_logits, k[keys]), ((keys.start, 0), (0, 0)))
@@ -112,35 +126,59 @@ def _with_block(x: Array, block: Array, index: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(x, block, index * TILE, axis=0)
 
 
-def _over_tiles(segment_ids: Array | None, q: Array, work: Callable[..., Any], carry: Any) -> Any:
-    """Fold `work(carry, row, column, visible)` over the tiles on and below the diagonal."""
+def _along_route(run: Callable[..., Any]) -> Callable[..., Any]:
+    """The rows of a batch go through one loop together, so it skips the tiles that segments hide in all of them."""
 
-    def step(carry: Any, tile: tuple[Array, Array]) -> tuple[Any, None]:
-        row, column = tile
+    def routed(inputs: Inputs, *others: Any, **options: Any) -> Any:
+        rows, columns = map(jnp.asarray, np.tril_indices(inputs.q.shape[1] // TILE))
+        route: Route = len(rows), rows, columns
+        if inputs.segment_ids is not None:
+            needed = rows - columns < walks.over_keys(inputs.segment_ids, TILE, TILE).tiles.max(0)[rows]
+            order = jnp.argsort(~needed, stable=True)
+            route = needed.sum(), rows[order], columns[order]
+        return run(inputs, *others, route=route, **options)
+
+    return routed
+
+
+def _over_tiles(route: Route, segment_ids: Array | None, q: Array, work: Callable[..., Any], carry: Any) -> Any:
+    """Fold `work(carry, row, column, visible)` over the tiles of `route`."""
+    count, rows, columns = route
+
+    def step(index: Array, carry: Any) -> Any:
+        row, column = rows[index], columns[index]
         segments = None if segment_ids is None else (_block(segment_ids, row), _block(segment_ids, column))
-        return work(carry, row, column, tiles.visibility((TILE, TILE), (row - column) * TILE, segments)), None
+        return work(carry, row, column, tiles.visibility((TILE, TILE), (row - column) * TILE, segments))
 
-    lower: Any = np.tril_indices(len(q) // TILE)
-    return lax.scan(step, jax.tree.map(lambda x: vary_like(x, q), carry), lower)[0]
+    return lax.fori_loop(0, count, step, jax.tree.map(lambda x: vary_like(x, q), carry))
 
 
-def _tiles_forward(segment_ids: Array | None, q: Array, k: Array, v: Array, *, scale: float) -> Any:
+def _tiles_forward(segment_ids: Array | None, q: Array, k: Array, v: Array, *, softmax: Softmax, route: Route) -> Any:
     def work(whole: tiles.Running, row: Array, column: Array, visible: Array) -> tiles.Running:
         state = jax.tree.map(lambda x: _block(x, row), whole)
-        state = tiles.absorb(state, _block(q, row), _block(k, column), _block(v, column), visible, scale=scale)
+        state = tiles.absorb(state, _block(q, row), _block(k, column), _block(v, column), visible, softmax)
         return jax.tree.map(lambda x, block: _with_block(x, block, row), whole, state)
 
-    return tiles.finish(_over_tiles(segment_ids, q, work, tiles.start((len(q),), v.shape[1])), scale=scale)
+    return tiles.finish(_over_tiles(route, segment_ids, q, work, tiles.start((len(q),), v.shape[1])), softmax)
 
 
 def _tiles_backward(
-    segment_ids: Array | None, q: Array, k: Array, v: Array, d_out: Array, level: Array, delta: Array, *, scale: float
+    segment_ids: Array | None,
+    q: Array,
+    k: Array,
+    v: Array,
+    d_out: Array,
+    level: Array,
+    delta: Array,
+    *,
+    softmax: Softmax,
+    route: Route,
 ) -> Gradients:
     def work(sums: Gradients, row: Array, column: Array, visible: Array) -> Gradients:
         queries, keys, upstream = _block(q, row), _block(k, column), _block(d_out, row)
         scores, d_weights = tiles.inner(queries, keys), tiles.inner(upstream, _block(v, column))
         weights, d_logits = tiles.differentiate(
-            scores, d_weights, visible, level=_block(level, row), delta=_block(delta, row), scale=scale
+            scores, d_weights, visible, softmax, level=_block(level, row), delta=_block(delta, row)
         )
         dq, dk = tiles.product(d_logits, keys), _transposed_product(d_logits, queries)
         shares = (dq, dk, _transposed_product(weights, upstream))
@@ -148,4 +186,4 @@ def _tiles_backward(
             lambda x, share, index: _with_block(x, _block(x, index) + share, index), sums, shares, (row, column, column)
         )
 
-    return _over_tiles(segment_ids, q, work, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)))
+    return _over_tiles(route, segment_ids, q, work, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)))

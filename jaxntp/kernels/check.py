@@ -2,62 +2,97 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh
-from jax.typing import DTypeLike
+from jaxtyping import Array
 
-from jaxntp.kernels import implementations
-from jaxntp.kernels.passes import Inputs
+from jaxntp.kernels import reference
+from jaxntp.kernels.passes import Inputs, Shape, pad_to
 
 PARTS = ("output", "largest logit", "gradient of q", "gradient of k", "gradient of v")
 TOLERANCES = {4: 2e-4, 2: 2e-2}
 """By the bytes in a number. Wide enough for an accelerator's approximate exponential, too narrow for a wrong mask."""
+PIECE = 4096
+"""No document here crosses a multiple of this, so that the reference can take a long row a piece at a time."""
+_LAYOUTS = (
+    (1,) * 14 + (2,) * 3 + (3,) + (2,) * 2 + (0,) * 3,
+    (1,) * 23,
+    (1,) * 2 + (2,) * 7 + (3,) + (4,) * 4 + (5,) * 9,
+)
+"""Segment ids in 23rds of a row, which fall on no tile's edge. The first has every hard case, for a batch of one."""
+
+Attend = Callable[[Inputs], tuple[Array, Array]]
 
 
-def small_inputs(
-    *, length: int, heads: int, kv_heads: int, head_dim: int, value_dim: int, dtype: DTypeLike
-) -> tuple[Inputs, np.ndarray]:
-    """Inputs and an upstream gradient with a run's head sizes, but few heads and at most two of the largest tiles.
-
-    The first row is one document. The second is two documents and then padding.
-    """
-    length = min(max(length, 64), 1000)
-    group, kv_heads = min(heads // kv_heads, 4), min(kv_heads, 2)
-    random = np.random.default_rng(0)
-    shapes = [(group * kv_heads, head_dim), (kv_heads, head_dim), (kv_heads, value_dim), (group * kv_heads, value_dim)]
-    q, k, v, d_out = (random.normal(size=(2, length, *shape)).astype(dtype) for shape in shapes)
-    segment_ids = np.ones((2, length), np.int32)
-    segment_ids[1, length // 3 :] = 2
-    segment_ids[1, -length // 7 :] = 0
-    return Inputs(*cast(Any, (q, k, v, segment_ids))), d_out
+def segment_ids(rows: int, length: int) -> np.ndarray:
+    """Packed rows: long and short documents, an id that comes back, and padding."""
+    piece, position = np.divmod(np.arange(length), PIECE)
+    ids = np.array(_LAYOUTS)[np.arange(rows) % len(_LAYOUTS)][:, position * 23 // min(length, PIECE)]
+    return np.where(ids > 0, ids + 5 * piece, 0).astype(np.int32)
 
 
-def find_mismatch(name: str, inputs: Inputs, d_out: np.ndarray, device: Any) -> str | None:
-    """How the implementation `name` departs from the reference on `device`, if it does."""
-    # A mesh of its own, so that the check runs on this device alone whatever mesh the caller has set.
-    with jax.set_mesh(Mesh([device], ("device",), axis_types=(AxisType.Auto,))):
-        # With no segment ids a kernel is a different program.
-        for case in (inputs, inputs._replace(segment_ids=None)):
-            expected = _evaluate("reference", case, d_out)
-            try:
-                found = _evaluate(name, case, d_out)
-            except Exception as error:  # Each compiler on the way has exceptions of its own.
-                return f"it failed to compile or run ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
-            for part, actual, wanted in zip(PARTS, found, expected, strict=True):
-                # The largest entry shows a fault in one place, and the norm a small fault everywhere.
-                gap = max(np.linalg.norm(actual - wanted, kind) / np.linalg.norm(wanted, kind) for kind in (np.inf, 2))
-                if not gap <= TOLERANCES[jnp.dtype(d_out.dtype).itemsize]:
-                    return f"its {part} differs from the reference's by a relative {gap:.2g}"
+@functools.partial(jax.jit, static_argnums=0)
+def random_problem(shape: Shape) -> tuple[Inputs, Array]:
+    """Inputs and an upstream gradient. Heads differ in scale, so that no two have the same largest logit."""
+    heads = shape.heads, shape.kv_heads, shape.kv_heads, shape.heads
+    widths = shape.head_dim, shape.head_dim, shape.value_dim, shape.value_dim
+    q, k, v, d_out = (
+        jax.random.normal(key, (shape.rows, shape.length, count, width), jnp.float32)
+        for key, count, width in zip(jax.random.split(jax.random.key(0), 4), heads, widths, strict=True)
+    )
+    q *= jnp.linspace(1, 0.5, shape.heads, dtype=jnp.float32)[:, None]
+    q, k, v, d_out = (x.astype(shape.dtype) for x in (q, k, v, d_out))
+    return Inputs(q, k, v, jnp.asarray(segment_ids(shape.rows, shape.length))), d_out
+
+
+def both_ways(attend: Attend, inputs: Inputs, d_out: Array) -> tuple[Array, ...]:
+    """The `PARTS`."""
+    out, pull_back, max_logits = jax.vjp(attend, inputs, has_aux=True)
+    return out, max_logits, *pull_back(d_out)[0][:3]
+
+
+@jax.jit
+def expected_parts(inputs: Inputs, d_out: Array) -> tuple[Array, ...]:
+    return both_ways(_reference_in_pieces, inputs, d_out)
+
+
+def _reference_in_pieces(inputs: Inputs) -> tuple[Array, Array]:
+    """One head of one piece at a time, so that a run's own shape fits in memory."""
+    rows, length, heads, *_ = inputs.shape
+    piece = min(length, PIECE)
+
+    def split(x: Array) -> Array:
+        """To (rows x pieces x heads, 1, piece, 1, width)."""
+        x = pad_to(jnp.repeat(x, heads // x.shape[2], axis=2), {1: length + -length % piece})
+        return x.reshape(-1, piece, heads, x.shape[3]).swapaxes(1, 2).reshape(-1, 1, piece, 1, x.shape[3])
+
+    assert inputs.segment_ids is not None
+    q, k, v = (split(x.astype(jnp.float32)) for x in inputs[:3])
+    ids = split(inputs.segment_ids[..., None, None])[..., 0, 0]
+    out, max_logits = jax.lax.map(jax.checkpoint(reference.attend), Inputs(q, k, v, ids))
+    out = out.reshape(-1, heads, piece, v.shape[-1]).swapaxes(1, 2).reshape(rows, -1, heads, v.shape[-1])
+    return out[:, :length].astype(inputs.q.dtype), max_logits.reshape(-1, heads).max(0)
+
+
+def find_mismatch(found: Sequence[Array], expected: Sequence[Array], *, max_logit: bool = True) -> str | None:
+    """How the `PARTS` that a kernel found depart from the reference's, if they do."""
+    for part, gap in zip(PARTS, jax.device_get(_gaps(found, expected)), strict=True):
+        if not gap <= TOLERANCES[expected[0].dtype.itemsize] and (max_logit or part != "largest logit"):
+            return f"its {part} differs from the reference's by a relative {gap:.2g}"
     return None
 
 
-def _evaluate(name: str, inputs: Inputs, d_out: np.ndarray) -> list[np.ndarray]:
-    def parts(inputs: Inputs, d_out: jax.Array) -> tuple[jax.Array, ...]:
-        out, pull_back, max_logit = jax.vjp(lambda x: implementations.run(name, x), inputs, has_aux=True)
-        return out, max_logit, *pull_back(d_out)[0][:3]
+@jax.jit
+def _gaps(found: Sequence[Array], expected: Sequence[Array]) -> list[Array]:
+    def gap(actual: Array, wanted: Array) -> Array:
+        """The largest entry shows a fault in one place, and the norm a small fault everywhere, or a NaN."""
+        actual, wanted = (x.astype(jnp.float32).ravel() for x in (actual, wanted))
+        # With one token in a document, the gradients of q and k are 0 but for rounding.
+        sizes = ((jnp.linalg.norm(actual - wanted, kind), jnp.linalg.norm(wanted, kind)) for kind in (jnp.inf, 2))
+        return jnp.maximum(*(error / jnp.maximum(size, 1) for error, size in sizes))
 
-    return [np.asarray(part).astype(np.float64).ravel() for part in jax.jit(parts)(inputs, d_out)]
+    return list(map(gap, found, expected))

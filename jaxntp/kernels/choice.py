@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxntp.errors import UserError
 from jaxntp.kernels import implementations
-from jaxntp.kernels.check import find_mismatch, small_inputs
+from jaxntp.kernels.candidates import candidates
+from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.race import Trial, race
 
 logger = logging.getLogger(__name__)
+_PLAIN = (["reference"], ["blocked"])
+"""Plain XLA with no rival needs no trial."""
 
 
 class Choice(NamedTuple):
     implementation: str
-    """Never `auto`."""
+    """What to give `flash_attention`. Never `auto`."""
     reason: str
     """A clause that can follow "because"."""
 
@@ -33,62 +39,69 @@ def choose_attention(
     dtype: DTypeLike,
     device: Any = None,
     check: bool = True,
+    rows: int = 2,
+    max_logit: bool = True,
+    keep: str | None = None,
+    gather: Callable[[Any], list[Any]] = lambda value: [value],
 ) -> Choice:
-    """Resolve `requested` for `device` (by default the first local one), and log the choice.
+    """The fastest implementation that `requested` allows and that matches the reference, and log the choice.
 
-    On an accelerator a kernel is first compared with the reference on a small input. If it differs or does not
-    compile, `auto` falls back to `blocked` with a warning, and a kernel that was asked for by name raises UserError.
-    Pass `check=False` for a device that can only be compiled for.
+    The shape is that of one call on `device`, by default the first local one. With `check=False` nothing is run and
+    the choice is a guess, as for a device that can only be compiled for. `max_logit=False` lets cuDNN compete.
+    `keep` is an earlier choice, which stays if it is allowed and still matches. `gather` gives every host's JSON
+    value; with it, all hosts call this together and get one answer.
     """
     implementations.check_name(requested)
     device = device or jax.local_devices()[0]
-    choice = _prefer(requested, device, head_dim, dtype)
-    if check and choice.implementation in implementations.WIDEST_HEAD and _is_accelerator(device):
-        inputs, d_out = small_inputs(
-            length=length, heads=heads, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim, dtype=dtype
-        )
-        mismatch = find_mismatch(choice.implementation, inputs, d_out, device)
-        if mismatch is None:
-            choice = choice._replace(reason=f"{choice.reason}, and it matched the reference on a small input")
-        elif requested == "auto":
-            choice = Choice("blocked", f"the {choice.implementation} kernel was rejected: {mismatch}")
-            logger.warning("Attention falls back to %s, because %s.", *choice)
-            return choice
-        else:
-            raise implementations.refusal(requested, f"on {device.device_kind} {mismatch}")
-    logger.info("Attention is %s, because %s.", *choice)
+    shape = Shape(rows, length, heads, kv_heads, head_dim, value_dim, jnp.dtype(dtype).name)
+    names, left_out = candidates(requested, shape, device, max_logit=max_logit)
+    causes = ", and ".join(dict.fromkeys(left_out.values()))
+    if not names:
+        raise implementations.refusal(requested, causes)
+
+    def trials(names: list[str]) -> dict[str, Trial]:
+        return worst_of(gather(race(names, shape, device)))
+
+    if names in _PLAIN:
+        alone = causes or "a CPU could only interpret the kernels"
+        choice = Choice(names[0], alone if requested == "auto" else "it was asked for")
+    elif not check:
+        choice = Choice(names[0], f"it is the first guess for {device.device_kind}, and nothing was timed")
+    elif keep is not None and keep in names and trials([keep])[keep].fault is None:
+        choice = Choice(keep, "this run has used it so far, and it matches the reference")
+    else:
+        # Plain XLA goes first: a kernel that faults takes the device's context with it.
+        choice = fastest(requested, trials(sorted(names, key=lambda name: name != "blocked")), device)
+    logger.info("Attention runs on %s, because %s.", *choice)
     return choice
 
 
-def _is_accelerator(device: Any) -> bool:
-    return device.platform != "cpu"
+def worst_of(by_host: list[dict[str, Any]]) -> dict[str, Trial]:
+    """A step waits for its slowest host, and is wrong if any host is."""
+    absent = Trial(None, "another host cannot run it")
+    return {
+        name: max(
+            (Trial(*trials.get(name, absent)) for trials in by_host),
+            key=lambda trial: (trial.wrong, trial.fault is not None, trial.seconds or 0),
+        )
+        for name in by_host[0]
+    }
 
 
-def _prefer(requested: str, device: Any, head_dim: int, dtype: DTypeLike) -> Choice:
-    # `mosaic` is never the automatic choice: it has not been measured on real hardware.
-    name = "pallas" if requested == "auto" else requested
-    if name not in implementations.WIDEST_HEAD:
-        return Choice(name, "it was asked for")
-    obstacle = implementations.shape_obstacle(name, head_dim, dtype) or _device_obstacle(name, device, dtype)
-    if requested != "auto":
-        if obstacle:
-            raise implementations.refusal(name, obstacle)
-        return Choice(name, "it was asked for" + ("" if _is_accelerator(device) else " (a CPU interprets it, slowly)"))
-    if not _is_accelerator(device):
-        return Choice("blocked", "a CPU could only interpret the kernels")
-    return Choice("blocked", obstacle) if obstacle else Choice(name, f"it has a kernel for {device.device_kind}")
-
-
-def _device_obstacle(name: str, device: Any, dtype: DTypeLike) -> str | None:
-    # NVIDIA's capabilities read "9.0" and AMD's "gfx942".
-    major = getattr(device, "compute_capability", "").partition(".")[0]
-    generation = int(major) if major.isdigit() else 0
-    if name == "mosaic":
-        return None if generation == 9 else f"the kernel needs a Hopper GPU such as the H100, not {device.device_kind}"
-    if device.platform == "tpu":
-        if device.device_kind in ("TPU v2", "TPU v3"):
-            return f"the kernel needs TPU v4 or later, not {device.device_kind}"
-        return "the TPU kernel does not take float16" if jnp.dtype(dtype) == jnp.float16 else None
-    if device.platform != "cpu" and generation < 8:
-        return f"the kernel needs an NVIDIA GPU of compute capability 8.0 or more, not {device.device_kind}"
-    return None
+def fastest(requested: str, trials: dict[str, Trial], device: Any) -> Choice:
+    """A tile too large for a chip is no cause for a warning. Wrong numbers are, and so is losing every kernel."""
+    kind = device.device_kind
+    seconds = {name: trial.seconds for name, trial in trials.items() if trial.seconds is not None}
+    if not seconds:
+        cause = "; ".join(f"{name} was rejected on {kind}: {trial.fault}" for name, trial in trials.items())
+        if requested == "auto":
+            raise UserError(f"No attention works on this device: {cause}. Run `jaxntp doctor`.")
+        raise implementations.refusal(requested, cause)
+    for name, trial in trials.items():
+        if trial.fault is not None:
+            level = logging.WARNING if trial.wrong or seconds.keys() == {"blocked"} else logging.INFO
+            logger.log(level, "The attention of %s was rejected, because %s.", name, trial.fault)
+    ranked = sorted(seconds, key=seconds.__getitem__)
+    times = ", ".join(f"{name} {1000 * seconds[name]:.3g} ms" for name in ranked)
+    interpreted = "; a CPU interprets kernels, slowly" * (device.platform == "cpu")
+    return Choice(ranked[0], f"it is the fastest on {kind} of those that match the reference ({times}{interpreted})")

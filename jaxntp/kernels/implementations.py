@@ -1,20 +1,35 @@
-"""The implementations by name, and their limits. Each is a module, imported on first use as Pallas loads slowly."""
+"""The implementations by name, and their limits. Each is a module, imported on first use as Pallas loads slowly.
+
+A kernel is a Pallas back end and a tile size, as in `tpu:256`. `pallas` and `mosaic` leave the rest open.
+"""
 
 from __future__ import annotations
 
 import importlib
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxntp.errors import UserError
-from jaxntp.kernels.passes import Inputs, vary_like
+from jaxntp.kernels.passes import Inputs, Shape, kernel_value_dim, vary_like
 
-NAMES = ("auto", "reference", "blocked", "pallas", "mosaic")
-WIDEST_HEAD = {"pallas": 256, "mosaic": 128}
-"""The kernels, each with the largest head_dim whose tiles fit on the chip."""
+
+class BackEnd(NamedTuple):
+    title: str
+    tiles: tuple[int, ...]
+    widest_head: int
+    """The largest head_dim whose tiles fit on the chip."""
+
+
+BACK_ENDS = {
+    "tpu": BackEnd("TPU", (512, 256, 128), 256),
+    "triton": BackEnd("Triton", (128, 64, 32, 16), 256),
+    "mosaic": BackEnd("Mosaic GPU", (128, 64), 128),
+}
+KERNELS = tuple(f"{name}:{tile}" for name, back_end in BACK_ENDS.items() for tile in back_end.tiles)
+NAMES = ("auto", "reference", "blocked", "pallas", "mosaic", "cudnn", *KERNELS)
 
 
 def check_name(name: str) -> None:
@@ -22,25 +37,76 @@ def check_name(name: str) -> None:
         raise UserError(f"There is no attention implementation {name!r}. Choose one of {', '.join(NAMES)}.")
 
 
-def shape_obstacle(name: str, head_dim: int, dtype: DTypeLike) -> str | None:
-    """Why the implementation `name` cannot take such heads on any device, if it cannot."""
-    if head_dim > WIDEST_HEAD.get(name, head_dim):
-        return f"heads of {head_dim} are wider than the kernel's limit of {WIDEST_HEAD[name]}"
-    if name == "mosaic" and jnp.dtype(dtype).itemsize != 2:
-        return f"the kernel takes bfloat16 or float16, not {jnp.dtype(dtype)}"
+def back_end_of(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def family(name: str) -> str:
+    """The name without what a race settles: `pallas` for `tpu:256`."""
+    return "pallas" if back_end_of(name) in ("tpu", "triton") else back_end_of(name)
+
+
+def kernels_for(back_end: str, shape: Shape) -> list[str]:
+    """Those worth timing. The first is the one to take untimed."""
+    tiles = BACK_ENDS[back_end].tiles
+    if back_end == "tpu":
+        # Large tiles amortize a grid step, but may add only an eighth in padding, and a single one skips nothing.
+        fitting = [tile for tile in tiles if -shape.length % tile <= shape.length // 8 or tile == tiles[-1]]
+        ranked = sorted(fitting, key=lambda tile: tile >= shape.length)
+    elif back_end == "triton":
+        # The first fits the 99 KiB of shared memory that the smallest of these GPUs has. Exact float32 products
+        # bypass the tensor cores, and need smaller tiles to stay in registers.
+        widths = shape.head_dim, kernel_value_dim(shape.head_dim, shape.value_dim)
+        row_bytes = sum(1 << (width - 1).bit_length() for width in widths) * jnp.dtype(shape.dtype).itemsize
+        most = 32 if shape.dtype == "float32" else 128
+        safe = next(tile for tile in tiles if tile <= most and tile * row_bytes <= 2**15)
+        ranked = [tile for tile in (safe, 2 * safe, safe // 2) if tiles[-1] <= tile <= most]
+    else:
+        # Narrow heads leave registers for a tile twice as wide.
+        ranked = sorted(tiles, reverse=max(shape.head_dim, shape.value_dim) <= 64)
+    return [f"{back_end}:{tile}" for tile in ranked]
+
+
+def obstacle(name: str, shape: Shape) -> str | None:
+    """Why the implementation or back end `name` cannot take this shape on any device, if it cannot."""
+    name = back_end_of(name)
+    if name in ("mosaic", "cudnn") and shape.dtype == "float32":
+        return "the kernel takes bfloat16 or float16, not float32"
+    if name == "cudnn" and (shape.head_dim != shape.value_dim or shape.head_dim % 8):
+        return "cuDNN needs keys and values of one width, a multiple of 8"
+    if name not in BACK_ENDS:
+        return None
+    if shape.head_dim > (widest := BACK_ENDS[name].widest_head):
+        return f"heads of {shape.head_dim} are wider than the kernel's limit of {widest}"
+    try:
+        importlib.import_module(f"jaxntp.kernels.{name}")
+    except ImportError:
+        return f"jax {jax.__version__} has no {BACK_ENDS[name].title} back end"
     return None
 
 
-def refusal(name: str, obstacle: str) -> UserError:
-    return UserError(f"The {name} attention cannot be used, because {obstacle}. Choose blocked or auto instead.")
+def refusal(name: str, cause: str) -> UserError:
+    return UserError(f"The {name} attention cannot be used, because {cause}. Choose blocked or auto instead.")
+
+
+def targets_gpu() -> bool:
+    """A mesh names the device being compiled for, which need not be this machine's."""
+    target = jax.sharding.get_abstract_mesh().abstract_device
+    return (target.platform if target else jax.default_backend()) in ("gpu", "cuda")
 
 
 def run(name: str, inputs: Inputs) -> tuple[Array, Array]:
-    """The output and the largest absolute logit by the implementation `name`, which is not `auto`."""
-    if obstacle := shape_obstacle(name, inputs.q.shape[3], inputs.q.dtype):
-        raise refusal(name, obstacle)
+    """The output and each head's largest absolute logit by the implementation `name`, which is not `auto`."""
+    shape = inputs.shape
+    if cause := obstacle(name, shape):
+        raise refusal(name, cause)
+    if name == "mosaic":
+        if not targets_gpu():
+            raise refusal(name, "the kernel needs a Hopper GPU such as the H100")
+        name = kernels_for(name, shape)[0]
+    module, *tile = name.split(":")
     # A custom gradient must vary over the same mesh axes as its input, so all inputs are given the same ones.
     alike = jax.tree.map(lambda x: vary_like(x, *jax.tree.leaves(inputs)), inputs)
-    with jax.named_scope(f"{name}_attention"):
-        out, max_logit = importlib.import_module(f"jaxntp.kernels.{name}").attend(alike)
-    return out, jax.lax.stop_gradient(max_logit)
+    with jax.named_scope(f"{module}_attention"):
+        out, max_logits = importlib.import_module(f"jaxntp.kernels.{module}").attend(alike, *map(int, tile))
+    return out, jax.lax.stop_gradient(max_logits)

@@ -18,8 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxntp.kernels import tiles
-from jaxntp.kernels.implementations import refusal
+from jaxntp.kernels import tiles, walks
 from jaxntp.kernels.passes import (
     Gradients,
     Inputs,
@@ -31,23 +30,22 @@ from jaxntp.kernels.passes import (
     padded,
     vary_like,
 )
+from jaxntp.kernels.tiles import Softmax
 
 HELD = 64
 """The rows of one `wgmma`."""
 STAGES = 2
 
 
-def attend(inputs: Inputs) -> tuple[Array, Array]:
-    # A mesh names the device being compiled for, which need not be this machine's.
-    target = jax.sharding.get_abstract_mesh().abstract_device
-    platform = target.platform if target else jax.default_backend()
-    if platform not in ("gpu", "cuda"):
-        raise refusal("mosaic", f"the kernel needs a Hopper GPU such as the H100, not a {platform.upper()}")
-    return attend_on(inputs, cuda=passes)
+def attend(inputs: Inputs, tile: int) -> tuple[Array, Array]:
+    return attend_on(inputs, cuda=functools.partial(passes, tile=tile))
 
 
-def passes(inputs: Inputs, *, interpret: Any = None) -> Passes:
-    return padded(_forward, _backward, multiple=2 * HELD, width=lambda size: size + -size % 64, interpret=interpret)
+def passes(inputs: Inputs, *, tile: int, interpret: Any = None) -> Passes:
+    """`tile` keys pass a block of queries at a time. A block of keys has registers for `HELD` queries only."""
+    return padded(
+        _forward, _backward, multiple=tile, width=lambda size: size + -size % 64, step=tile, interpret=interpret
+    )
 
 
 def _buffer(source: Any, *copies: int) -> Any:
@@ -68,9 +66,9 @@ def _sweep(
     carry: Any,
     *,
     count: Array,
-    diagonals: int,
+    masked: Array,
 ) -> Any:
-    """Fold `work(carry, buffers, diagonal)` over `count` tiles, of which the first `diagonals` need the causal mask.
+    """Fold `work(carry, buffers, index)` over `count` tiles. Past the first `masked`, the index is None.
 
     `buffers` has the blocks of `held` and of `streamed(index)` in shared memory, by name. `work` must have finished
     reading them when it returns.
@@ -84,10 +82,10 @@ def _sweep(
         def request(index: Any) -> None:
             pl.when(index < count)(lambda: _fetch(streamed(index), *slot(index)))
 
-        def turn(index: Array, carry: Any, *, diagonal: bool) -> Any:
+        def turn(index: Array, carry: Any, *, masking: bool) -> Any:
             buffers, ready = slot(index)
             plgpu.barrier_wait(ready)
-            carry = work(carry, kept | buffers, diagonal)
+            carry = work(carry, kept | buffers, index if masking else None)
             # All four warps must be done with the slot before the copy engine writes to it again.
             plgpu.commit_smem()
             request(index + STAGES)
@@ -97,8 +95,8 @@ def _sweep(
         for index in range(STAGES):
             request(jnp.int32(index))
         plgpu.barrier_wait(kept_ready)
-        masked = lax.fori_loop(0, diagonals, functools.partial(turn, diagonal=True), carry)
-        return lax.fori_loop(diagonals, count, functools.partial(turn, diagonal=False), masked)
+        so_far = lax.fori_loop(0, masked, functools.partial(turn, masking=True), carry)
+        return lax.fori_loop(masked, count, functools.partial(turn, masking=False), so_far)
 
     example = streamed(jnp.int32(0))
     return pl.run_scoped(
@@ -136,22 +134,26 @@ def _inner(left: Any, right: Any) -> Array:
 
 def _queries(refs: Any, upstream: Any, head: Array, span: Any) -> dict[str, Any]:
     row = lax.axis_index("batch")
-    blocks = {"q": refs.q.at[row, span, head]}
+    blocks = {"q": refs.q.at[row, span, head], "query_ids": refs.segment_ids.at[row, span]}
     if upstream is not None:
         blocks["d_out"] = upstream.d_out.at[row, span, head]
         blocks |= {"level": upstream.level.at[row, head, span], "delta": upstream.delta.at[row, head, span]}
-    return blocks | ({} if refs.segment_ids is None else {"query_ids": refs.segment_ids.at[row, span]})
+    return blocks
 
 
 def _keys(refs: Any, head: Array, span: Any) -> dict[str, Any]:
     row = lax.axis_index("batch")
-    blocks = {"k": refs.k.at[row, span, head], "v": refs.v.at[row, span, head]}
-    return blocks | ({} if refs.segment_ids is None else {"key_ids": refs.segment_ids.at[row, span]})
+    return {"k": refs.k.at[row, span, head], "v": refs.v.at[row, span, head], "key_ids": refs.segment_ids.at[row, span]}
 
 
-def _visibility(buffers: Any, shape: tuple[int, int], lead: Any, query_axis: int = 0) -> Array | None:
-    segments = (buffers["query_ids"][...], buffers["key_ids"][...]) if "key_ids" in buffers else None
-    return tiles.visibility(shape, lead, segments, query_axis=query_axis)
+def _visibility(buffers: Any, queries: Any, keys: Any, query_axis: int = 0) -> Array:
+    shape = (queries.size, keys.size)[:: -1 if query_axis else 1]
+    segments = buffers["query_ids"][...], buffers["key_ids"][...]
+    return tiles.visibility(shape, queries.start - keys.start, segments, query_axis=query_axis)
+
+
+def _walk_of(walk_refs: Any, held: Any) -> walks.Walk:
+    return walks.Walk(*(ref[lax.axis_index("batch"), lax.div(held.start, jnp.int32(HELD))] for ref in walk_refs))
 
 
 def _held_queries(refs: Any) -> tuple[Array, Array, Any]:
@@ -160,91 +162,97 @@ def _held_queries(refs: Any) -> tuple[Array, Array, Any]:
     return lax.axis_index("batch"), lax.axis_index("head"), pl.ds(first, HELD)
 
 
-def _over_keys(refs: Any, upstream: Any, work: Callable[..., Any], carry: Any) -> Any:
-    """Fold `work(carry, buffers, visible)` over the keys that the held queries can see, from the diagonal back."""
+def _over_keys(walk_refs: Any, refs: Any, upstream: Any, step: int, work: Callable[..., Any], carry: Any) -> Any:
+    """Fold `work(carry, buffers, visible)` over the keys that the held queries can see."""
     _, head, queries = _held_queries(refs)
-    kv_head = lax.div(head, jnp.int32(refs.q.shape[2] // refs.k.shape[2]))
-    # Narrow heads leave registers for a tile twice as wide.
-    step = 2 * HELD if refs.k.shape[3] == refs.v.shape[3] == 64 else HELD
-    last = lax.div(queries.start, jnp.int32(step))
+    kv_head, walk = lax.div(head, jnp.int32(refs.q.shape[2] // refs.k.shape[2])), _walk_of(walk_refs, queries)
 
-    def masked(carry: Any, buffers: Any, diagonal: bool) -> Any:
-        lead = queries.start - last * step if diagonal else None
-        return work(carry, buffers, _visibility(buffers, (HELD, step), lead))
+    def keys(index: Array) -> Any:
+        return pl.ds((lax.div(queries.start, jnp.int32(step)) - walk.distance(index)) * step, step)
 
-    def streamed(index: Array) -> dict[str, Any]:
-        return _keys(refs, kv_head, pl.ds((last - index) * step, step))
+    def turn(carry: Any, buffers: Any, index: Array | None) -> Any:
+        return work(carry, buffers, None if index is None else _visibility(buffers, queries, keys(index)))
 
-    return _sweep(_queries(refs, upstream, head, queries), streamed, masked, carry, count=last + 1, diagonals=1)
+    held = _queries(refs, upstream, head, queries)
+    return _sweep(
+        held, lambda index: _keys(refs, kv_head, keys(index)), turn, carry, count=walk.tiles, masked=walk.masked
+    )
 
 
-def _differentiate(buffers: Any, scores: Array, d_weights: Array, visible: Array | None, **options: Any) -> Any:
+def _differentiate(buffers: Any, *tile: Any, query_axis: int = 0) -> Any:
     statistics = {name: buffers[name][...] for name in ("level", "delta")}
-    return [
-        x.astype(buffers["q"].dtype) for x in tiles.differentiate(scores, d_weights, visible, **statistics, **options)
-    ]
+    return [x.astype(buffers["q"].dtype) for x in tiles.differentiate(*tile, **statistics, query_axis=query_axis)]
 
 
-def _forward_kernel(refs: Any, out_ref: Any, level_ref: Any, peak_ref: Any, *, scale: float) -> None:
+def _forward_kernel(
+    walk: Any, refs: Any, out_ref: Any, level_ref: Any, peak_ref: Any, *, step: int, softmax: Softmax
+) -> None:
     def work(state: tiles.Running, buffers: Any, visible: Array | None) -> tiles.Running:
-        state, weights = tiles.reweigh(state, _inner(buffers["q"], buffers["k"]), visible, scale=scale)
+        state, weights = tiles.reweigh(state, _inner(buffers["q"], buffers["k"]), visible, softmax)
         return state._replace(weighted=state.weighted + _product(weights.astype(out_ref.dtype), buffers["v"]))
 
-    state = _over_keys(refs, None, work, tiles.start((HELD,), refs.v.shape[3]))
+    state = _over_keys(walk, refs, None, step, work, tiles.start((HELD,), refs.v.shape[3]))
     row, head, queries = _held_queries(refs)
     targets = [out_ref.at[row, queries, head], level_ref.at[row, head, queries], peak_ref.at[row, head, queries]]
-    _write(targets, tiles.finish(state, scale=scale))
+    _write(targets, tiles.finish(state, softmax))
 
 
-def _query_kernel(refs: Any, upstream: Any, dq_ref: Any, *, scale: float) -> None:
+def _query_kernel(walk: Any, refs: Any, upstream: Any, dq_ref: Any, *, step: int, softmax: Softmax) -> None:
     def work(dq: Array, buffers: Any, visible: Array | None) -> Array:
         scores, d_weights = _inner(buffers["q"], buffers["k"]), _inner(buffers["d_out"], buffers["v"])
-        _, d_logits = _differentiate(buffers, scores, d_weights, visible, scale=scale)
+        _, d_logits = _differentiate(buffers, scores, d_weights, visible, softmax)
         return dq + _product(d_logits, buffers["k"])
 
-    dq = _over_keys(refs, upstream, work, jnp.zeros((HELD, refs.q.shape[3]), jnp.float32))
+    dq = _over_keys(walk, refs, upstream, step, work, jnp.zeros((HELD, refs.q.shape[3]), jnp.float32))
     row, head, queries = _held_queries(refs)
-    _write([dq_ref.at[row, queries, head]], [dq * scale])
+    _write([dq_ref.at[row, queries, head]], [dq * softmax.scale])
 
 
-def _key_kernel(refs: Any, upstream: Any, dk_ref: Any, dv_ref: Any, *, scale: float) -> None:
+def _key_kernel(
+    walk_refs: Any, refs: Any, upstream: Any, dk_ref: Any, dv_ref: Any, *, step: int, softmax: Softmax
+) -> None:
+    """Every head of the group comes by in turn, for one tile of queries after another."""
     row, kv_head, column = (lax.axis_index(name) for name in ("batch", "head", "block"))
     group, keys = refs.q.shape[2] // refs.k.shape[2], pl.ds(column * HELD, HELD)
+    walk = _walk_of(walk_refs, keys)
+
+    def queries(index: Array) -> Any:
+        return pl.ds(keys.start + walk.distance(lax.div(index, jnp.int32(group))) * step, step)
 
     def streamed(index: Array) -> dict[str, Any]:
-        """Every head of the group in turn, for one block of queries after another from the diagonal on."""
-        block, member = lax.div(index, jnp.int32(group)), lax.rem(index, jnp.int32(group))
-        return _queries(refs, upstream, kv_head * group + member, pl.ds((column + block) * HELD, HELD))
+        return _queries(refs, upstream, kv_head * group + lax.rem(index, jnp.int32(group)), queries(index))
 
     def scoped(dk: Any, dv: Any) -> tuple[Array, Array]:
-        def work(carry: None, buffers: Any, diagonal: bool) -> None:
-            visible = _visibility(buffers, (HELD, HELD), 0 if diagonal else None, query_axis=1)
+        def work(carry: None, buffers: Any, index: Array | None) -> None:
+            visible = None if index is None else _visibility(buffers, queries(index), keys, query_axis=1)
             scores, d_weights = _inner(buffers["k"], buffers["q"]), _inner(buffers["v"], buffers["d_out"])
-            weights, d_logits = _differentiate(buffers, scores, d_weights, visible, scale=scale, query_axis=1)
+            weights, d_logits = _differentiate(buffers, scores, d_weights, visible, softmax, query_axis=1)
             plgpu.wgmma(dv, weights, buffers["d_out"])
             plgpu.wgmma(dk, d_logits, buffers["q"])
             plgpu.wgmma_wait(0)
 
-        count = (refs.q.shape[1] // HELD - column) * group
-        _sweep(_keys(refs, kv_head, keys), streamed, work, None, count=count, diagonals=group)
-        return dk[...] * scale, dv[...]
+        _sweep(_keys(refs, kv_head, keys), streamed, work, None, count=walk.tiles * group, masked=walk.masked * group)
+        return dk[...] * softmax.scale, dv[...]
 
     gradients = pl.run_scoped(scoped, *(plgpu.ACC((HELD, ref.shape[3]), jnp.float32) for ref in (dk_ref, dv_ref)))
     _write([ref.at[row, keys, kv_head] for ref in (dk_ref, dv_ref)], gradients)
 
 
-def _call(kernel: Any, operands: tuple[Any, ...], results: list[Any], *, scale: float, interpret: Any) -> Any:
+def _call(
+    kernel: Any, operands: tuple[Any, ...], results: list[Any], *, step: int, softmax: Softmax, interpret: Any
+) -> Any:
     """Run `kernel` on each block of each head of its first result."""
     batch, length, heads, _ = results[0].shape
+    survey = walks.over_queries if kernel is _key_kernel else walks.over_keys
     outputs = plgpu.kernel(
-        functools.partial(kernel, scale=scale),
+        functools.partial(kernel, step=step, softmax=softmax),
         out_type=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results],
         grid=(batch, heads, length // HELD),
         grid_names=("batch", "head", "block"),
         compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
         kernel_name=f"attention{kernel.__name__}",
         interpret=interpret,
-    )(*operands)
+    )(survey(operands[0].segment_ids, HELD, step), *operands)
     return [vary_like(output, operands[0].q) for output in outputs]
 
 
@@ -252,7 +260,7 @@ def _forward(inputs: Inputs, **options: Any) -> Outputs:
     return Outputs(*_call(_forward_kernel, (inputs,), output_types(inputs), **options))
 
 
-def _backward(inputs: Inputs, upstream: Upstream, **options: Any) -> Gradients:
-    (dq,) = _call(_query_kernel, (inputs, upstream), [inputs.q], **options)
-    dk, dv = _call(_key_kernel, (inputs, upstream), [inputs.k, inputs.v], **options)
+def _backward(inputs: Inputs, upstream: Upstream, *, step: int, **options: Any) -> Gradients:
+    (dq,) = _call(_query_kernel, (inputs, upstream), [inputs.q], step=step, **options)
+    dk, dv = _call(_key_kernel, (inputs, upstream), [inputs.k, inputs.v], step=HELD, **options)
     return dq, dk, dv

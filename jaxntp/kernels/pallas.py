@@ -1,14 +1,31 @@
-"""The `pallas` implementation: the TPU kernel or the GPU kernel, by the platform that is being compiled for."""
+"""The `pallas` implementation: an untimed kernel for whichever platform is being compiled for."""
 
 from __future__ import annotations
 
 import functools
+import importlib
+from collections.abc import Callable
 
 from jaxtyping import Array
 
-from jaxntp.kernels import tpu, triton
-from jaxntp.kernels.passes import Inputs, attend_on
+from jaxntp.kernels import implementations
+from jaxntp.kernels.passes import Inputs, Passes, attend_on
+
+_BACK_END_OF = {"tpu": "tpu", "cpu": "tpu", "cuda": "triton"}
 
 
 def attend(inputs: Inputs) -> tuple[Array, Array]:
-    return attend_on(inputs, tpu=tpu.passes, cuda=triton.passes, cpu=functools.partial(tpu.passes, interpret=True))
+    obstacles = {name: implementations.obstacle(name, inputs.shape) for name in ("tpu", "triton")}
+    on_gpu = implementations.targets_gpu()
+    if cause := obstacles["triton" if on_gpu else "tpu"]:
+        if on_gpu and not implementations.obstacle("mosaic", inputs.shape):
+            return implementations.run("mosaic", inputs)
+        raise implementations.refusal("pallas", cause)
+
+    def kernel(platform: str, name: str) -> Callable[[Inputs], Passes]:
+        tile = int(implementations.kernels_for(name, inputs.shape)[0].partition(":")[2])
+        passes = importlib.import_module(f"jaxntp.kernels.{name}").passes
+        return functools.partial(passes, tile=tile, interpret=platform == "cpu")
+
+    present = {platform: name for platform, name in _BACK_END_OF.items() if not obstacles[name]}
+    return attend_on(inputs, **{platform: kernel(platform, name) for platform, name in present.items()})

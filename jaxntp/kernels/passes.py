@@ -12,9 +12,23 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxntp.kernels.tiles import Softmax
+
 VALUE_SLICE = 128
 RESIDUALS = "attention_residuals"
 """A `jax.checkpoint` policy that saves this name spares the backward pass from running the forward kernel again."""
+
+
+class Shape(NamedTuple):
+    """Of one call on one device."""
+
+    rows: int
+    length: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    dtype: str
 
 
 class Inputs(NamedTuple):
@@ -23,13 +37,18 @@ class Inputs(NamedTuple):
     v: Float[Array, "batch length kv_heads value_dim"]
     segment_ids: Int[Array, "batch length"] | None
 
+    @property
+    def shape(self) -> Shape:
+        rows, length, heads, head_dim = self.q.shape
+        return Shape(rows, length, heads, self.k.shape[2], head_dim, self.v.shape[3], self.q.dtype.name)
+
 
 class Outputs(NamedTuple):
     out: Float[Array, "batch length heads value_dim"]
     level: Float[Array, "batch heads length"]
     """The q·k whose softmax weight would be 1, to recompute the weights from."""
     peak: Float[Array, "batch heads length"]
-    """Each query's largest absolute logit."""
+    """Absolute logits, among which is each head's largest."""
 
 
 class Upstream(NamedTuple):
@@ -51,14 +70,14 @@ class Passes(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend_with(passes: Passes, inputs: Inputs) -> tuple[Array, Array]:
-    """The output and the largest absolute logit. All that is kept for the backward pass is linear in the length."""
+    """The output and each head's largest absolute logit. What the backward pass keeps is linear in the length."""
     return _run_forward(passes, inputs)[0]
 
 
 def _run_forward(passes: Passes, inputs: Inputs) -> tuple[tuple[Array, Array], Any]:
     out, level, peak = passes.forward(inputs)
     out, level = checkpoint_name(out, RESIDUALS), checkpoint_name(level, RESIDUALS)
-    return (out, largest(peak)), (inputs, out, level)
+    return (out, largest(peak, (0, 2))), (inputs, out, level)
 
 
 def _run_backward(passes: Passes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Inputs]:
@@ -75,7 +94,10 @@ def attend_on(inputs: Inputs, **platforms: Callable[[Inputs], Passes]) -> tuple[
     """Attention by a kernel for each platform. The pick is made on lowering, so a CPU can compile for the others.
 
     A kernel sums its output in registers, so wide values go through it in slices, each with the same weights.
+    Kernels always get segment ids, so that the program that was checked on a device is the only one there is.
     """
+    if inputs.segment_ids is None:
+        inputs = inputs._replace(segment_ids=vary_like(jnp.ones(inputs.q.shape[:2], jnp.int32), inputs.q))
 
     def on_slice(v: Array) -> tuple[Array, Array]:
         narrow = inputs._replace(v=v)
@@ -87,11 +109,15 @@ def attend_on(inputs: Inputs, **platforms: Callable[[Inputs], Passes]) -> tuple[
         return attend_with(Passes(forward, backward), narrow)
 
     *leading, value_dim = inputs.v.shape
-    if value_dim <= max(VALUE_SLICE, inputs.q.shape[3]):
+    if value_dim == kernel_value_dim(inputs.q.shape[3], value_dim):
         return on_slice(inputs.v)
     slices = pad_to(inputs.v, {3: value_dim + -value_dim % VALUE_SLICE}).reshape(*leading, -1, VALUE_SLICE)
     out, max_logits = jax.vmap(on_slice, in_axes=3, out_axes=(3, 0))(slices)
     return out.reshape(*out.shape[:3], -1)[..., :value_dim], max_logits[0]
+
+
+def kernel_value_dim(head_dim: int, value_dim: int) -> int:
+    return value_dim if value_dim <= max(VALUE_SLICE, head_dim) else VALUE_SLICE
 
 
 def padded(
@@ -100,12 +126,13 @@ def padded(
     *,
     multiple: int,
     width: Callable[[int], int] = int,
+    exp2: Callable[[Array], Array] = jnp.exp2,
     **options: Any,
 ) -> Passes:
     """Passes for any shape, from passes that need a length in whole `multiple`s and heads of `width(size)`.
 
     Zeros are appended, which changes nothing: an added key comes after every real query, an added query has no
-    upstream gradient, and the passes are given the true `scale` along with `options`.
+    upstream gradient, and the passes are given the `softmax` of the true head_dim along with `options`.
     """
 
     def grow(x: Array) -> Array:
@@ -113,14 +140,14 @@ def padded(
 
     def padded_forward(inputs: Inputs) -> Outputs:
         _, length, _, head_dim = inputs.q.shape
-        out, level, peak = forward(jax.tree.map(grow, inputs), scale=head_dim**-0.5, **options)
+        out, level, peak = forward(jax.tree.map(grow, inputs), softmax=Softmax(head_dim**-0.5, exp2), **options)
         return Outputs(out[:, :length, :, : inputs.v.shape[3]], level[..., :length], peak[..., :length])
 
     def padded_backward(inputs: Inputs, upstream: Upstream) -> Gradients:
         _, length, _, head_dim = inputs.q.shape
         d_out = grow(upstream.d_out)
         upstream = Upstream(d_out, *(pad_to(x, {2: d_out.shape[1]}) for x in upstream[1:]))
-        gradients = backward(jax.tree.map(grow, inputs), upstream, scale=head_dim**-0.5, **options)
+        gradients = backward(jax.tree.map(grow, inputs), upstream, softmax=Softmax(head_dim**-0.5, exp2), **options)
         return jax.tree.map(lambda x, like: x[:, :length, :, : like.shape[3]], gradients, inputs[:3])
 
     return Passes(padded_forward, padded_backward)
@@ -131,9 +158,9 @@ def pad_to(x: Array, sizes: dict[int, int]) -> Array:
     return jnp.pad(x, [(0, sizes.get(axis, size) - size) for axis, size in enumerate(x.shape)])
 
 
-def largest(peaks: Array) -> Float[Array, ""]:
+def largest(peaks: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     """A maximum that is NaN if any entry is, which `max` alone does not promise on every back end."""
-    return jnp.where(jnp.isnan(peaks).any(), jnp.nan, peaks.max())
+    return jnp.where(jnp.isnan(peaks).any(axis), jnp.nan, peaks.max(axis))
 
 
 def vary_like(x: Array, *others: Array) -> Array:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxntp.kernels.passes import Inputs, largest
 
 
-def attend(inputs: Inputs) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, ""]]:
+def attend(inputs: Inputs) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, "heads"]]:
     """softmax(Q Kᵀ / sqrt(d_k) + M) V in float32, where M is 0 for a visible pair and -∞ for any other."""
     q, k, v, segment_ids = inputs
     batch, length, heads, head_dim = q.shape
@@ -26,4 +26,4 @@ def attend(inputs: Inputs) -> tuple[Float[Array, "batch length heads value_dim"]
     logits = jnp.where(visible, logits, 0.0)
     weights = jnp.where(visible, jax.nn.softmax(logits + mask), 0.0)
     out = jnp.einsum("bhqk,bkhd->bqhd", weights, values, precision="highest")
-    return out.astype(q.dtype), largest(jnp.abs(logits))
+    return out.astype(q.dtype), largest(jnp.abs(logits), (0, 2, 3))

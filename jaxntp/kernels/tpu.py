@@ -1,48 +1,114 @@
-"""Flash attention for TPUs. The grid walks over square tiles, and sums wait in VMEM until a strip is done.
+"""Flash attention for TPUs. The grid holds a block of queries while its keys go by, and sums wait in VMEM.
 
 A kernel sees heads as (batch, heads, length, width), and statistics and segment ids as (batch, heads, 1, length):
-a last axis of size 1 would be padded to 128 in memory.
+a last axis of size 1 would be padded to 128 in memory. A running statistic fills all 128 lanes, so that no tile has to
+broadcast it across them.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
-from jaxntp.kernels import tiles
-from jaxntp.kernels.passes import Gradients, Inputs, Outputs, Passes, Upstream, padded, result_like
+from jaxntp.kernels import tiles, walks
+from jaxntp.kernels.passes import Gradients, Inputs, Outputs, Passes, Upstream, attend_on, padded, result_like
+from jaxntp.kernels.tiles import Softmax
 
-Place = Callable[..., tuple[Any, Any, Any]]
-"""From a point of the grid to the batch row, head and block that it works on."""
-
-
-def passes(inputs: Inputs, *, interpret: Any = False) -> Passes:
-    """Large tiles amortize the cost of a grid step, so take the largest that adds at most an eighth in padding."""
-    length = inputs.q.shape[1]
-    block = next((size for size in (512, 256) if -length % size <= length // 8), 128)
-    return padded(_forward, _backward, multiple=block, block=block, interpret=interpret)
+LANES = 128
+SUMS_BYTES = 4 * 2**20
+"""For the gradients of keys and values, out of the 16 MiB of VMEM that a kernel has by default."""
 
 
-def _visit(row: Array, column: Array, refs: Any, work: Callable[[Array | None], None], query_axis: int = 0) -> None:
-    """Do `work` on a tile unless it is above the diagonal. Only one on the diagonal needs the causal mask."""
+class Sweep(NamedTuple):
+    """A grid (batch, kv_heads, blocks of queries, heads in a group, turns) for the blocks of keys in a window.
 
-    def with_lead(lead: int | None) -> None:
-        segments = None
-        if refs.segment_ids is not None:
-            queries, keys = (ref[...] for ref in refs.segment_ids)
-            segments = (queries.T, keys) if query_axis == 0 else (queries, keys.T)
-        work(tiles.visibility((refs.q.shape[0], refs.k.shape[0]), lead, segments, query_axis=query_axis))
+    The last queries come first. So when a block of queries is done, no later one sees the keys on its diagonal.
+    """
 
-    pl.when(column < row)(lambda: with_lead(None))
-    pl.when(column == row)(lambda: with_lead(0))
+    block: int
+    blocks: int
+    group: int
+    window: range
+    thrifty: bool
+    """Fetch nothing for a skipped tile. The plain interpreter cannot follow that under a checked `shard_map`."""
+
+    def grid(self, inputs: Inputs) -> tuple[int, ...]:
+        return *inputs.k.shape[:2], self.blocks - self.window.start, self.group, len(self.window)
+
+    def locate(self, point: tuple[Any, ...]) -> tuple[Array, Array]:
+        """The block of queries at a point of the grid, and the distance of its tile."""
+        row = self.blocks - 1 - point[2]
+        return row, jnp.maximum(row - self.window[-1], 0) + point[4]
+
+    def walk(self, point: tuple[Any, ...], refs: Any) -> walks.Walk:
+        return walks.Walk(*(ref[(point[0] + 1) * self.blocks - 1 - point[2]] for ref in refs))
+
+    def queries(self, *point: Any) -> tuple[Any, ...]:
+        return point[0], point[1] * self.group + point[3], self.blocks - 1 - point[2]
+
+    def keys(self, *point: Any) -> tuple[Any, ...]:
+        """A tile past the end of the walk names the last block again, which is then not fetched."""
+        row, distance = self.locate(point)
+        if self.thrifty:
+            distance = jnp.minimum(distance, jnp.maximum(self.walk(point, point[5:]).tiles - 1, 0))
+        return point[0], point[1], jnp.clip(row - distance, self.window.start, self.window[-1])
+
+    def finished_keys(self, *point: Any) -> tuple[Any, ...]:
+        """Counted from the window's start."""
+        return point[0], point[1], jnp.minimum(self.blocks - 1 - point[2], self.window[-1]) - self.window.start
+
+    def head_spec(self, x: Any, place: Callable[..., Any]) -> pl.BlockSpec:
+        return pl.BlockSpec((None, None, self.block, x.shape[3]), lambda *point: (*place(*point), 0))
+
+    def row_spec(self, place: Callable[..., Any], *, per_head: bool = True) -> pl.BlockSpec:
+        def index(*point: Any) -> tuple[Any, ...]:
+            batch, head, position = place(*point)
+            return batch, head if per_head else 0, 0, position
+
+        return pl.BlockSpec((None, None, 1, self.block), index)
+
+
+def attend(inputs: Inputs, tile: int) -> tuple[Array, Array]:
+    kernel = functools.partial(passes, tile=tile)
+    return attend_on(inputs, tpu=kernel, cpu=functools.partial(kernel, interpret=True))
+
+
+def passes(inputs: Inputs, *, tile: int, interpret: Any = False) -> Passes:
+    return padded(_forward, _backward, multiple=tile, block=tile, interpret=interpret)
+
+
+def _visit(sweep: Sweep, walk_refs: Any, refs: Any, work: Callable[..., None], query_axis: int = 0) -> None:
+    """Do `work(column, visible)` on this point's tile if the walk reaches it, with a mask only if it needs one."""
+    point = tuple(map(pl.program_id, range(5)))
+    row, distance = sweep.locate(point)
+
+    def masked() -> None:
+        queries, keys = (ref[...] for ref in refs.segment_ids)
+        segments = (queries.T, keys) if query_axis == 0 else (queries, keys.T)
+        shape = sweep.block, sweep.block
+        work(row - distance, tiles.visibility(shape, distance * sweep.block, segments, query_axis=query_axis))
+
+    @pl.when(row - distance >= sweep.window.start)
+    def _() -> None:
+        walk = sweep.walk(point, walk_refs)
+        clear = (distance > 0) & (distance <= walk.clear)
+        pl.when(clear)(lambda: work(row - distance, None))
+        pl.when((distance < walk.tiles) & ~clear)(masked)
+
+
+def _first(*axes: int) -> Array:
+    return functools.reduce(jnp.logical_and, (pl.program_id(axis) == 0 for axis in axes))
+
+
+def _last(*axes: int) -> Array:
+    return functools.reduce(jnp.logical_and, (pl.program_id(axis) == pl.num_programs(axis) - 1 for axis in axes))
 
 
 def _store(refs: Any, values: Any) -> None:
@@ -50,149 +116,131 @@ def _store(refs: Any, values: Any) -> None:
         ref[...] = value.astype(ref.dtype)
 
 
-def _clear(*refs: Any) -> None:
-    _store(refs, [jnp.zeros(ref.shape, ref.dtype) for ref in refs])
-
-
-def _forward_kernel(refs: Any, out_ref: Any, level_ref: Any, peak_ref: Any, *running: Any, scale: float) -> None:
-    row, column = pl.program_id(2), pl.program_id(3)
-
+def _forward_kernel(
+    reach: Any, clear: Any, refs: Any, others: None, results: Any, *running: Any, sweep: Sweep, softmax: Softmax
+) -> None:
     def state() -> tiles.Running:
         return tiles.Running(*(ref[...] for ref in running))
 
-    def work(visible: Array | None) -> None:
-        _store(running, tiles.absorb(state(), refs.q[...], refs.k[...], refs.v[...], visible, scale=scale))
+    def work(_: Array, visible: Array | None) -> None:
+        _store(running, tiles.absorb(state(), refs.q[...], refs.k[...], refs.v[...], visible, softmax))
 
-    pl.when(column == 0)(lambda: _store(running, tiles.start(running[0].shape, out_ref.shape[1])))
-    _visit(row, column, refs, work)
+    pl.when(_first(4))(lambda: _store(running, tiles.start(running[0].shape, refs.v.shape[1])))
+    _visit(sweep, (reach, clear), refs, work)
 
-    @pl.when(column == pl.num_programs(3) - 1)
+    @pl.when(_last(4))
     def _() -> None:
-        out, level, peak = tiles.finish(state(), scale=scale)
-        _store((out_ref, level_ref, peak_ref), (out, level.T, peak.T))
+        out, level, peak = tiles.finish(state(), softmax)
+        _store(results, (out, level.T[:1], peak.T[:1]))
 
 
-def _query_kernel(refs: Any, upstream: Any, dq_ref: Any, dq_sum: Any, *, scale: float) -> None:
-    row, column = pl.program_id(2), pl.program_id(3)
+def _backward_kernel(
+    reach: Any, clear: Any, refs: Any, others: Any, results: Any, *sums: Any, sweep: Sweep, softmax: Softmax
+) -> None:
+    """All three gradients from five products. Keys are the rows of a tile, so a query's statistics lie along lanes."""
+    (*upstream, dq_before), (dq_sum, dk_sums, dv_sums), start = others, sums, sweep.window.start
+    row = sweep.blocks - 1 - pl.program_id(2)
 
-    def work(visible: Array | None) -> None:
+    def work(column: Array, visible: Array | None) -> None:
         q, k, v, d_out, level, delta = (ref[...] for ref in (*refs[:3], *upstream))
-        dq_sum[...] += tiles.query_gradient(q, k, v, d_out, visible, level=level.T, delta=delta.T, scale=scale)
+        weights, d_logits = tiles.differentiate(
+            tiles.inner(k, q), tiles.inner(v, d_out), visible, softmax, level=level, delta=delta, query_axis=1
+        )
+        dv_sums[column - start] += tiles.product(weights, d_out)
+        dk_sums[column - start] += tiles.product(d_logits, q)
+        dq_sum[...] += tiles.product(d_logits.T, k)
 
-    pl.when(column == 0)(lambda: _clear(dq_sum))
-    _visit(row, column, refs, work)
-    pl.when(column == pl.num_programs(3) - 1)(lambda: _store([dq_ref], [dq_sum[...] * scale]))
+    def empty(*refs: Any) -> None:
+        _store(refs, [jnp.zeros(ref.shape, ref.dtype) for ref in refs])
 
-
-def _key_kernel(refs: Any, upstream: Any, dk_ref: Any, dv_ref: Any, dk_sum: Any, dv_sum: Any, *, scale: float) -> None:
-    column, member, row = pl.program_id(2), pl.program_id(3), pl.program_id(4)
-
-    def work(visible: Array | None) -> None:
-        q, k, v, d_out, level, delta = (ref[...] for ref in (*refs[:3], *upstream))
-        dk, dv = tiles.key_gradients(q, k, v, d_out, visible, level=level, delta=delta, scale=scale)
-        dk_sum[...] += dk
-        dv_sum[...] += dv
-
-    pl.when((member == 0) & (row == 0))(lambda: _clear(dk_sum, dv_sum))
-    _visit(row, column, refs, work, query_axis=1)
-    last = (member == pl.num_programs(3) - 1) & (row == pl.num_programs(4) - 1)
-    pl.when(last)(lambda: _store((dk_ref, dv_ref), (dk_sum[...] * scale, dv_sum[...])))
-
-
-def _arrange(inputs: Any) -> Any:
-    segments = None if inputs.segment_ids is None else (inputs.segment_ids[:, None, None],) * 2
-    return inputs._make((*(x.swapaxes(1, 2) for x in inputs[:3]), segments))
-
-
-def _head_spec(x: Any, block: int, place: Place) -> pl.BlockSpec:
-    return pl.BlockSpec((None, None, block, x.shape[3]), lambda *point: (*place(*point), 0))
-
-
-def _row_spec(block: int, place: Place, *, per_head: bool = True) -> pl.BlockSpec:
-    def index(*point: Array) -> tuple[Any, ...]:
-        batch, head, position = place(*point)
-        return batch, head if per_head else 0, 0, position
-
-    return pl.BlockSpec((None, None, 1, block), index)
-
-
-def _input_specs(inputs: Any, block: int, query: Place, key: Place) -> Any:
-    heads = (_head_spec(x, block, place) for x, place in zip(inputs[:3], (query, key, key), strict=True))
-    segments = tuple(_row_spec(block, place, per_head=False) for place in (query, key))
-    return inputs._make((*heads, None if inputs.segment_ids is None else segments))
-
-
-def _along_keys(inputs: Inputs, block: int) -> tuple[tuple[int, ...], Place, Place]:
-    """A grid that holds a block of queries while the keys go by."""
-    batch, heads, length, _ = inputs.q.shape
-    group = heads // inputs.k.shape[1]
-    return (
-        (batch, heads, length // block, length // block),
-        lambda batch, head, row, column: (batch, head, row),
-        # A skipped tile names the block before it again, so that nothing is fetched for it.
-        lambda batch, head, row, column: (batch, lax.div(head, jnp.int32(group)), jnp.minimum(column, row)),
+    pl.when(_first(2, 3, 4))(lambda: empty(dk_sums, dv_sums))
+    pl.when(_first(4))(lambda: empty(dq_sum))
+    _visit(sweep, (reach, clear), refs, work, query_axis=1)
+    pl.when(_last(4))(lambda: _store(results[:1], [dq_sum[...] * softmax.scale + (dq_before[...] if start else 0)]))
+    pl.when(_last(3, 4) & (row < sweep.window.stop))(
+        lambda: _store(results[1:], (dk_sums[row - start] * softmax.scale, dv_sums[row - start]))
     )
 
 
-def _along_queries(inputs: Inputs, block: int) -> tuple[tuple[int, ...], Place, Place]:
-    """A grid that holds a block of keys while the queries of every head in its group go by."""
-    batch, kv_heads, length, _ = inputs.k.shape
-    group = inputs.q.shape[1] // kv_heads
-    return (
-        (batch, kv_heads, length // block, group, length // block),
-        lambda batch, head, column, member, row: (batch, head * group + member, jnp.maximum(row, column)),
-        lambda batch, head, column, member, row: (batch, head, column),
-    )
+def _call(
+    kernel: Any,
+    sweep: Sweep,
+    inputs: Any,
+    others: tuple[Any, ...] | None,
+    results: list[tuple[Any, pl.BlockSpec]],
+    sums: list[tuple[int, ...]],
+    *,
+    softmax: Softmax,
+    interpret: Any,
+) -> Any:
+    """`inputs` has its heads in front of its positions. Each result is a type and where its blocks go.
 
-
-def _call(kernel: Any, grid: tuple[int, ...], sums: list[tuple[int, int]], *, scale: float, **options: Any) -> Any:
-    semantics: Any = ("parallel",) * 3 + ("arbitrary",) * (len(grid) - 3)
+    `others` are for the backward pass: the fields of `Upstream`, then any dq so far, which is added to in place.
+    """
+    places = sweep.queries, sweep.keys, sweep.keys
+    heads = [sweep.head_spec(x, place) for x, place in zip(inputs[:3], places, strict=True)]
+    segments = tuple(sweep.row_spec(place, per_head=False) for place in places[:2])
+    rows, earlier = sweep.row_spec(sweep.queries), heads[0] if sweep.window.start else None
+    other_specs = others and (sweep.head_spec(inputs.v, sweep.queries), rows, rows, earlier)
+    types, out_specs = zip(*results, strict=True)
+    # Only the backward pass carries sums from one block of queries to the next.
+    semantics: Any = ("parallel",) * (2 if others else 4) + ("arbitrary",) * (3 if others else 1)
+    walk = walks.over_keys(inputs.segment_ids, sweep.block, sweep.block)
+    inputs = inputs._replace(segment_ids=(inputs.segment_ids[:, None, None],) * 2)
+    operands = *(x.ravel() for x in walk), inputs, others
     return pl.pallas_call(
-        functools.partial(kernel, scale=scale),
-        grid=grid,
-        scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in sums],
+        functools.partial(kernel, sweep=sweep, softmax=softmax),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=len(walk),
+            grid=sweep.grid(inputs),
+            in_specs=[inputs._make((*heads, segments)), other_specs],
+            out_specs=[out_specs],
+            scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in sums],
+        ),
+        out_shape=[types],
+        input_output_aliases={len(jax.tree.leaves(operands)) - 1: 0} if earlier else {},
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
+        interpret=interpret,
         name=f"attention{kernel.__name__}",
-        **options,
-    )
+    )(*operands)[0]
+
+
+def _arrange(inputs: Inputs, block: int, interpret: Any) -> tuple[Inputs, Sweep]:
+    q, k, v = (x.swapaxes(1, 2) for x in inputs[:3])
+    blocks = q.shape[2] // block
+    sweep = Sweep(block, blocks, q.shape[1] // k.shape[1], range(blocks), thrifty=interpret is not True)
+    return Inputs(q, k, v, inputs.segment_ids), sweep
 
 
 def _forward(inputs: Inputs, *, block: int, **options: Any) -> Outputs:
-    inputs = _arrange(inputs)
+    inputs, sweep = _arrange(inputs, block, options["interpret"])
     batch, heads, length, _ = inputs.q.shape
     value_dim = inputs.v.shape[3]
-    grid, query, key = _along_keys(inputs, block)
-    statistic = result_like(inputs.q, (batch, heads, 1, length), jnp.float32)
-    out, level, peak = _call(
-        _forward_kernel,
-        grid,
-        [(block, 1)] * 3 + [(block, value_dim)],
-        in_specs=[_input_specs(inputs, block, query, key)],
-        out_specs=[_head_spec(inputs.v, block, query), _row_spec(block, query), _row_spec(block, query)],
-        out_shape=[result_like(inputs.q, (batch, heads, length, value_dim)), statistic, statistic],
-        **options,
-    )(inputs)
+    output = result_like(inputs.q, (batch, heads, length, value_dim)), sweep.head_spec(inputs.v, sweep.queries)
+    statistic = result_like(inputs.q, (batch, heads, 1, length), jnp.float32), sweep.row_spec(sweep.queries)
+    sums: Any = [(block, LANES)] * 3 + [(block, value_dim)]
+    out, level, peak = _call(_forward_kernel, sweep, inputs, None, [output, statistic, statistic], sums, **options)
     return Outputs(out.swapaxes(1, 2), level[:, :, 0], peak[:, :, 0])
 
 
 def _backward(inputs: Inputs, upstream: Upstream, *, block: int, **options: Any) -> Gradients:
-    inputs = _arrange(inputs)
+    """One call for each window of keys whose sums fit in VMEM: 4,096 of them, for heads up to 128 wide."""
+    inputs, whole = _arrange(inputs, block, options["interpret"])
     upstream = Upstream(upstream.d_out.swapaxes(1, 2), upstream.level[:, :, None], upstream.delta[:, :, None])
-
-    def gradients(kernel: Any, walk: Any, wanted: slice) -> list[Array]:
-        grid, query, key = walk(inputs, block)
-        specs = _input_specs(inputs, block, query, key)
-        upstream_specs: Any = (_head_spec(inputs.v, block, query), _row_spec(block, query), _row_spec(block, query))
-        return _call(
-            kernel,
-            grid,
-            [(block, x.shape[3]) for x in inputs[:3][wanted]],
-            in_specs=[specs, Upstream(*upstream_specs)],
-            out_specs=specs[wanted],
-            out_shape=jax.tree.map(result_like, inputs[wanted]),
-            **options,
-        )(inputs, upstream)
-
-    (dq,) = gradients(_query_kernel, _along_keys, slice(0, 1))
-    dk, dv = gradients(_key_kernel, _along_queries, slice(1, 3))
-    return dq.swapaxes(1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2)
+    q, k, v, _ = inputs
+    span = max(1, SUMS_BYTES // (4 * block * sum(pl.cdiv(x.shape[3], LANES) * LANES for x in (k, v))))
+    dq_type = result_like(q, dtype=None if span >= whole.blocks else jnp.float32)
+    dq, dk, dv = None, [], []
+    for start in range(0, whole.blocks, span):
+        sweep = whole._replace(window=whole.window[start : start + span])
+        size = len(sweep.window)
+        results = [(dq_type, sweep.head_spec(q, sweep.queries))] + [
+            (result_like(x, (*x.shape[:2], size * block, x.shape[3])), sweep.head_spec(x, sweep.finished_keys))
+            for x in (k, v)
+        ]
+        sums: Any = [(block, q.shape[3]), (size, block, k.shape[3]), (size, block, v.shape[3])]
+        dq, window_dk, window_dv = _call(_backward_kernel, sweep, inputs, (*upstream, dq), results, sums, **options)
+        dk.append(window_dk)
+        dv.append(window_dv)
+    gradients: Any = dq, jnp.concatenate(dk, 2), jnp.concatenate(dv, 2)
+    return jax.tree.map(lambda x: x.swapaxes(1, 2).astype(q.dtype), gradients)

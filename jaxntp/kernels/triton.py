@@ -10,14 +10,26 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
-from jaxntp.kernels import tiles
-from jaxntp.kernels.passes import Gradients, Inputs, Outputs, Passes, Upstream, output_types, padded, result_like
+from jaxntp.kernels import tiles, walks
+from jaxntp.kernels.passes import (
+    Gradients,
+    Inputs,
+    Outputs,
+    Passes,
+    Upstream,
+    attend_on,
+    output_types,
+    padded,
+    result_like,
+)
+from jaxntp.kernels.tiles import Softmax
 
 
 class Tiling(NamedTuple):
@@ -30,20 +42,29 @@ class Tiling(NamedTuple):
 
 
 TILINGS = {
-    256: Tiling(128, 64, warps=8, stages=3),
-    512: Tiling(64, 32, warps=4, stages=3),
-    1024: Tiling(32, 16, warps=8, stages=2),
-    2048: Tiling(16, 16, warps=8, stages=1),
+    128: Tiling(128, 64, warps=8, stages=3),
+    64: Tiling(64, 32, warps=4, stages=3),
+    32: Tiling(32, 16, warps=8, stages=2),
+    16: Tiling(16, 16, warps=8, stages=1),
 }
-"""By the bytes in one key and one value. All fit the 99 KiB of shared memory that the smallest of these GPUs has."""
 
 
-def passes(inputs: Inputs, *, interpret: Any = False) -> Passes:
-    row_bytes = (_width(inputs.k.shape[3]) + _width(inputs.v.shape[3])) * inputs.k.dtype.itemsize
-    # Exact float32 products bypass the tensor cores, and need smaller tiles to stay in registers.
-    least = 1024 if inputs.k.dtype == jnp.float32 else 256
-    tiling = TILINGS[max(least, pl.next_power_of_2(row_bytes))]
-    return padded(_forward, _backward, multiple=tiling.held, width=_width, tiling=tiling, interpret=interpret)
+def attend(inputs: Inputs, tile: int) -> tuple[Array, Array]:
+    kernel = functools.partial(passes, tile=tile)
+    return attend_on(inputs, cuda=kernel, cpu=functools.partial(kernel, interpret=True))
+
+
+def passes(inputs: Inputs, *, tile: int, interpret: Any = False) -> Passes:
+    options = {"exp2": jnp.exp2 if interpret else _exp2, "tiling": TILINGS[tile], "interpret": interpret}
+    return padded(_forward, _backward, multiple=tile, width=_width, **options)
+
+
+def _exp2(x: Array) -> Array:
+    """One instruction. The library's spends more on results under 2^-126, which no weight needs."""
+    result = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+    return pltriton.elementwise_inline_asm(
+        "ex2.approx.ftz.f32 $0, $1;", args=[x], constraints="=f,f", pack=1, result_shape_dtypes=result
+    )[0]
 
 
 def _width(size: int) -> int:
@@ -51,8 +72,19 @@ def _width(size: int) -> int:
     return max(16, pl.next_power_of_2(size))
 
 
-def _segments(refs: Any, queries: Any, keys: Any) -> tuple[Array, Array] | None:
-    return None if refs.segment_ids is None else (refs.segment_ids[queries], refs.segment_ids[keys])
+def _visibility(refs: Any, queries: Any, keys: Any, query_axis: int = 0) -> Array:
+    shape = (queries.size, keys.size)[:: -1 if query_axis else 1]
+    segments = refs.segment_ids[queries], refs.segment_ids[keys]
+    return tiles.visibility(shape, queries.start - keys.start, segments, query_axis=query_axis)
+
+
+def _fold(walk_refs: Any, block: Array, tiling: Tiling, work: Callable[..., Any], carry: Any) -> Any:
+    """Fold `work(distance, carry, masked=...)` over a block's walk."""
+    walk, diagonals = walks.Walk(*(ref[block] for ref in walk_refs)), tiling.held // tiling.step
+    carry = lax.fori_loop(
+        0, walk.masked, lambda turn, carry: work(walk.distance(turn, diagonals), carry, masked=True), carry
+    )
+    return lax.fori_loop(diagonals, diagonals + walk.clear, functools.partial(work, masked=False), carry)
 
 
 def _held_queries(refs: Any, tiling: Tiling) -> tuple[Array, Any]:
@@ -61,72 +93,78 @@ def _held_queries(refs: Any, tiling: Tiling) -> tuple[Array, Any]:
     return row, pl.ds(row * tiling.held, tiling.held)
 
 
-def _over_keys(refs: Any, tiling: Tiling, work: Callable[..., Any], carry: Any) -> Any:
+def _over_keys(walk: Any, refs: Any, tiling: Tiling, work: Callable[..., Any], carry: Any) -> Any:
     """Fold `work(carry, k, v, visible)` over the keys that the held queries can see."""
     row, queries = _held_queries(refs, tiling)
-    steps = tiling.held // tiling.step
 
-    def turn(index: Array, carry: Any, *, diagonal: bool) -> Any:
-        keys = pl.ds(index * tiling.step, tiling.step)
-        lead = queries.start - keys.start if diagonal else None
-        visible = tiles.visibility((tiling.held, tiling.step), lead, _segments(refs, queries, keys))
-        return work(carry, refs.k[keys, :], refs.v[keys, :], visible)
+    def turn(distance: Array, carry: Any, *, masked: bool) -> Any:
+        keys = pl.ds((row + 1) * tiling.held - (distance + 1) * tiling.step, tiling.step)
+        return work(carry, refs.k[keys, :], refs.v[keys, :], _visibility(refs, queries, keys) if masked else None)
 
-    carry = lax.fori_loop(0, row * steps, functools.partial(turn, diagonal=False), carry)
-    return lax.fori_loop(row * steps, (row + 1) * steps, functools.partial(turn, diagonal=True), carry)
+    return _fold(walk, row, tiling, turn, carry)
 
 
-def _forward_kernel(refs: Any, out_ref: Any, level_ref: Any, peak_ref: Any, *, tiling: Tiling, scale: float) -> None:
+def _forward_kernel(
+    walk: Any, refs: Any, out_ref: Any, level_ref: Any, peak_ref: Any, *, tiling: Tiling, softmax: Softmax
+) -> None:
     _, queries = _held_queries(refs, tiling)
     q = refs.q[queries, 0, :]
 
     def work(state: tiles.Running, k: Array, v: Array, visible: Array | None) -> tiles.Running:
-        return tiles.absorb(state, q, k, v, visible, scale=scale)
+        return tiles.absorb(state, q, k, v, visible, softmax)
 
-    state = _over_keys(refs, tiling, work, tiles.start((tiling.held,), refs.v.shape[1]))
-    out, level_ref[0, queries], peak_ref[0, queries] = tiles.finish(state, scale=scale)
+    state = _over_keys(walk, refs, tiling, work, tiles.start((tiling.held,), refs.v.shape[1]))
+    out, level_ref[0, queries], peak_ref[0, queries] = tiles.finish(state, softmax)
     out_ref[queries, 0, :] = out.astype(out_ref.dtype)
 
 
-def _query_kernel(refs: Any, upstream: Any, dq_ref: Any, *, tiling: Tiling, scale: float) -> None:
+def _query_kernel(walk: Any, refs: Any, upstream: Any, dq_ref: Any, *, tiling: Tiling, softmax: Softmax) -> None:
     _, queries = _held_queries(refs, tiling)
     q, d_out = refs.q[queries, 0, :], upstream.d_out[queries, 0, :]
     level, delta = upstream.level[0, queries], upstream.delta[0, queries]
 
     def work(dq: Array, k: Array, v: Array, visible: Array | None) -> Array:
-        return dq + tiles.query_gradient(q, k, v, d_out, visible, level=level, delta=delta, scale=scale)
+        scores, d_weights = tiles.inner(q, k), tiles.inner(d_out, v)
+        _, d_logits = tiles.differentiate(scores, d_weights, visible, softmax, level=level, delta=delta)
+        return dq + tiles.product(d_logits, k)
 
-    dq = _over_keys(refs, tiling, work, jnp.zeros(q.shape, jnp.float32))
-    dq_ref[queries, 0, :] = (dq * scale).astype(dq_ref.dtype)
+    dq = _over_keys(walk, refs, tiling, work, jnp.zeros(q.shape, jnp.float32))
+    dq_ref[queries, 0, :] = (dq * softmax.scale).astype(dq_ref.dtype)
 
 
-def _key_kernel(refs: Any, upstream: Any, dk_ref: Any, dv_ref: Any, *, tiling: Tiling, scale: float) -> None:
-    length, group, _ = refs.q.shape
-    column, steps = pl.program_id(0), tiling.held // tiling.step
+def _key_kernel(
+    walk: Any, refs: Any, upstream: Any, dk_ref: Any, dv_ref: Any, *, tiling: Tiling, softmax: Softmax
+) -> None:
+    """Keys are the rows of a tile here, so that none has to be transposed."""
+    column = pl.program_id(0)
     keys = pl.ds(column * tiling.held, tiling.held)
     k, v = refs.k[keys, :], refs.v[keys, :]
 
-    def turn(index: Array, sums: Any, *, member: Array, diagonal: bool) -> Any:
-        queries = pl.ds(index * tiling.step, tiling.step)
-        lead = queries.start - keys.start if diagonal else None
-        visible = tiles.visibility((tiling.held, tiling.step), lead, _segments(refs, queries, keys), query_axis=1)
+    def turn(distance: Array, sums: Any, *, member: Array, masked: bool) -> Any:
+        queries = pl.ds(keys.start + distance * tiling.step, tiling.step)
         q, d_out = refs.q[queries, member, :], upstream.d_out[queries, member, :]
-        level, delta = upstream.level[member, queries], upstream.delta[member, queries]
-        dk, dv = tiles.key_gradients(q, k, v, d_out, visible, level=level, delta=delta, scale=scale)
-        return sums[0] + dk, sums[1] + dv
+        weights, d_logits = tiles.differentiate(
+            tiles.inner(k, q),
+            tiles.inner(v, d_out),
+            _visibility(refs, queries, keys, query_axis=1) if masked else None,
+            softmax,
+            level=upstream.level[member, queries],
+            delta=upstream.delta[member, queries],
+            query_axis=1,
+        )
+        return sums[0] + tiles.product(d_logits, q), sums[1] + tiles.product(weights, d_out)
 
     def over_queries(member: Array, sums: Any) -> Any:
-        below = (column + 1) * steps
-        sums = lax.fori_loop(column * steps, below, functools.partial(turn, member=member, diagonal=True), sums)
-        return lax.fori_loop(below, length // tiling.step, functools.partial(turn, member=member, diagonal=False), sums)
+        return _fold(walk, column, tiling, functools.partial(turn, member=member), sums)
 
-    dk, dv = lax.fori_loop(0, group, over_queries, (jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)))
-    dk_ref[keys, :] = (dk * scale).astype(dk_ref.dtype)
+    zeros = jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
+    dk, dv = lax.fori_loop(0, refs.q.shape[1], over_queries, zeros)
+    dk_ref[keys, :] = (dk * softmax.scale).astype(dk_ref.dtype)
     dv_ref[keys, :] = dv.astype(dv_ref.dtype)
 
 
 def _call(
-    kernel: Any, operands: tuple[Any, ...], results: list[Any], *, tiling: Tiling, scale: float, interpret: Any
+    kernel: Any, operands: tuple[Any, ...], results: list[Any], *, tiling: Tiling, softmax: Softmax, interpret: Any
 ) -> Any:
     """Run `kernel` on each block of each head. The key kernel takes a whole group of query heads at once."""
     inputs = operands[0]
@@ -145,18 +183,22 @@ def _call(
             lambda _, head, row: (row, 0, lax.div(head, jnp.int32(group // members)), 0),
         )
 
-    segments = None if inputs.segment_ids is None else pl.BlockSpec((None, length), lambda _, head, row: (row, 0))
-    in_specs = [inputs._make((query_spec(inputs.q), key_spec(inputs.k), key_spec(inputs.v), segments))]
+    def row_spec(x: Any) -> pl.BlockSpec:
+        return pl.BlockSpec((None, x.shape[1]), lambda _, head, row: (row, 0))
+
+    survey = walks.over_queries if kernel is _key_kernel else walks.over_keys
+    walk = survey(inputs.segment_ids, tiling.held, tiling.step)
+    specs = inputs._make((query_spec(inputs.q), key_spec(inputs.k), key_spec(inputs.v), row_spec(inputs.segment_ids)))
     return pl.pallas_call(
-        functools.partial(kernel, tiling=tiling, scale=scale),
+        functools.partial(kernel, tiling=tiling, softmax=softmax),
         grid=(length // tiling.held, heads // members, batch),
-        in_specs=in_specs + [upstream._make(map(query_spec, upstream)) for upstream in operands[1:]],
+        in_specs=[jax.tree.map(row_spec, walk), specs, *jax.tree.map(query_spec, operands[1:])],
         out_specs=list(map(key_spec if kernel is _key_kernel else query_spec, results)),
         out_shape=results,
         compiler_params=pltriton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
         interpret=interpret,
         name=f"attention{kernel.__name__}",
-    )(*operands)
+    )(walk, *operands)
 
 
 def _forward(inputs: Inputs, **options: Any) -> Outputs:

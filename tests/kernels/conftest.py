@@ -1,7 +1,6 @@
 """Random attention problems, and their solution in float64 NumPy."""
 
 import functools
-import importlib
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,8 @@ import numpy as np
 import pytest
 
 from jaxntp.kernels import flash_attention
-from jaxntp.kernels.passes import Inputs, attend_on
+from jaxntp.kernels.implementations import kernels_for
+from jaxntp.kernels.passes import Inputs
 
 PARTS = ("out", "max_logit", "dq", "dk", "dv")
 
@@ -74,10 +74,13 @@ def _problem(length, *, batch=2, heads=2, kv_heads=2, head_dim=16, value_dim=Non
 
 
 def _implementation(name):
-    if name != "triton":
-        return functools.partial(flash_attention, implementation=name)
-    passes = functools.partial(importlib.import_module("jaxntp.kernels.triton").passes, interpret=True)
-    return lambda *inputs: attend_on(Inputs(*inputs), cpu=passes)
+    if name.startswith("triton"):
+        pytest.importorskip("jax.experimental.pallas.triton", reason="This JAX has no Triton back end.")
+    if name == "triton":
+        return lambda q, k, v, ids, **options: flash_attention(
+            q, k, v, ids, kernels_for("triton", Inputs(q, k, v, ids).shape)[0], **options
+        )
+    return functools.partial(flash_attention, implementation=name)
 
 
 @pytest.fixture(scope="session")

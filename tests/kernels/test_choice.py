@@ -1,18 +1,21 @@
-"""The choice of an implementation, the check before a run, and what a caller is told about a mistake."""
+"""The choice of an implementation, before anything is run, and what a caller is told about a mistake."""
 
+import importlib.util
 import logging
 import subprocess
 import sys
 from types import SimpleNamespace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxntp.errors import UserError
-from jaxntp.kernels import blocked, choice, choose_attention, flash_attention, pallas
+from jaxntp.kernels import choose_attention, flash_attention
+from jaxntp.kernels.candidates import candidates
+from jaxntp.kernels.passes import Shape
 
+HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 SHAPE = {"length": 64, "heads": 2, "kv_heads": 1, "head_dim": 16, "value_dim": 16, "dtype": jnp.bfloat16}
 
 
@@ -25,13 +28,28 @@ H100, A100 = gpu("NVIDIA H100", "9.0"), gpu("NVIDIA A100", "8.0")
 T4, AMD = gpu("Tesla T4", "7.5"), gpu("AMD Instinct MI300X", "gfx942")
 
 
+@pytest.fixture
+def without(monkeypatch):
+    """Take a back end away, as a JAX that lacks it does."""
+
+    def remove(back_end):
+        module = {"mosaic": "mosaic_gpu"}.get(back_end, back_end)
+        monkeypatch.delitem(sys.modules, f"jaxntp.kernels.{back_end}", raising=False)
+        monkeypatch.delattr(importlib.import_module("jax.experimental.pallas"), module, raising=False)
+        monkeypatch.setitem(sys.modules, f"jax.experimental.pallas.{module}", None)
+
+    return remove
+
+
 @pytest.mark.parametrize(
     ("target", "changes", "expected", "reason"),
     [
         (None, {}, "blocked", "CPU"),
-        (V5E, {}, "pallas", "TPU v5 lite"),
-        (H100, {}, "pallas", "H100"),
-        (A100, {"dtype": jnp.float32}, "pallas", "A100"),
+        (V5E, {}, "tpu:128", "TPU v5 lite"),
+        (V5E, {"length": 512}, "tpu:256", "nothing was timed"),
+        (V5E, {"length": 2048}, "tpu:512", "nothing was timed"),
+        (H100, {}, "triton:128" if HAS_TRITON else "mosaic:128", "H100"),
+        (A100, {"dtype": jnp.float32}, *(("triton:32", "A100") if HAS_TRITON else ("blocked", "no Triton"))),
         (T4, {}, "blocked", "compute capability 8.0"),
         (AMD, {}, "blocked", "NVIDIA"),
         (V2, {}, "blocked", "v4 or later"),
@@ -39,21 +57,54 @@ T4, AMD = gpu("Tesla T4", "7.5"), gpu("AMD Instinct MI300X", "gfx942")
         (H100, {"head_dim": 512}, "blocked", "limit of 256"),
     ],
 )
-def test_auto_follows_the_device_and_logs_why(caplog, target, changes, expected, reason):
+def test_the_untimed_guess_follows_the_device_and_logs_why(caplog, target, changes, expected, reason):
     with caplog.at_level(logging.INFO, "jaxntp.kernels"):
         chosen = choose_attention("auto", **SHAPE | changes, device=target, check=False)
     assert chosen.implementation == expected
     assert reason in chosen.reason
-    assert caplog.messages == [f"Attention is {expected}, because {chosen.reason}."]
+    assert caplog.messages == [f"Attention runs on {expected}, because {chosen.reason}."]
 
 
-@pytest.mark.parametrize(("name", "target"), [("pallas", None), ("reference", H100), ("blocked", V5E)])
+@pytest.mark.parametrize(
+    ("requested", "target", "max_logit", "expected"),
+    [
+        ("auto", H100, True, "triton:128 triton:64 mosaic:128 mosaic:64 blocked"),
+        ("auto", H100, False, "triton:128 triton:64 mosaic:128 mosaic:64 cudnn blocked"),
+        ("pallas", H100, False, "triton:128 triton:64 mosaic:128 mosaic:64"),
+        ("mosaic", H100, False, "mosaic:128 mosaic:64"),
+        ("auto", A100, False, "triton:128 triton:64 cudnn blocked"),
+        ("auto", T4, False, "blocked"),
+        ("auto", V5E, False, "tpu:512 tpu:256 tpu:128 blocked"),
+    ],
+)
+def test_who_races(requested, target, max_logit, expected):
+    names, _ = candidates(requested, Shape(16, 1024, 12, 12, 64, 64, "bfloat16"), target, max_logit=max_logit)
+    assert names == [name for name in expected.split() if HAS_TRITON or "triton" not in name]
+
+
+def test_without_triton_an_h100_keeps_a_kernel_and_an_a100_is_told_why_it_has_none(without):
+    without("triton")
+    for requested in ("auto", "pallas"):
+        assert choose_attention(requested, **SHAPE, device=H100, check=False).implementation == "mosaic:128"
+    assert "has no Triton back end" in choose_attention("auto", **SHAPE, device=A100).reason
+
+
+@pytest.mark.parametrize("missing", ["triton", "mosaic"])
+def test_the_tpu_kernel_outlives_a_gpu_back_end(without, missing):
+    without(missing)
+    q = np.ones((1, 9 + len(missing), 2, 4 + (missing == "triton")), np.float32)
+    assert flash_attention(q, 0 * q, q, implementation="pallas")[0] == pytest.approx(q)
+    with pytest.raises(UserError, match=r"has no .* back end"):
+        flash_attention(*[q.astype(np.float16)] * 3, implementation=f"{missing}:64")
+
+
+@pytest.mark.parametrize(("name", "target"), [("reference", H100), ("blocked", V5E)])
 def test_a_named_implementation_is_kept(name, target):
     assert choose_attention(name, **SHAPE, device=target).implementation == name
 
 
 def test_mosaic_can_be_asked_for_on_an_h100():
-    assert choose_attention("mosaic", **SHAPE, device=H100, check=False).implementation == "mosaic"
+    assert choose_attention("mosaic", **SHAPE, device=H100, check=False).implementation == "mosaic:128"
 
 
 @pytest.mark.parametrize(
@@ -68,67 +119,6 @@ def test_mosaic_can_be_asked_for_on_an_h100():
 def test_a_named_implementation_that_cannot_run_is_refused(name, target, cause):
     with pytest.raises(UserError, match=cause):
         choose_attention(name, **SHAPE, device=target, check=False)
-
-
-@pytest.fixture
-def _cpu_as_accelerator(monkeypatch):
-    monkeypatch.setattr(choice, "_is_accelerator", lambda device: True)
-
-
-def ignores_segments(inputs):
-    return blocked.attend(inputs._replace(segment_ids=None))
-
-
-def understates_the_maximum(inputs):
-    out, max_logit = blocked.attend(inputs)
-    return out, 0.9 * max_logit
-
-
-def drops_the_key_gradient(inputs):
-    return blocked.attend(inputs._replace(k=jax.lax.stop_gradient(inputs.k)))
-
-
-def writes_one_nan(inputs):
-    out, max_logit = blocked.attend(inputs)
-    return out.at[0, 0, 0, 0].set(jnp.nan), max_logit
-
-
-def does_not_compile(inputs):
-    raise RuntimeError("out of shared memory")
-
-
-@pytest.mark.usefixtures("_cpu_as_accelerator")
-@pytest.mark.parametrize(
-    ("kernel", "symptom"),
-    [
-        (ignores_segments, "output"),
-        (understates_the_maximum, "largest logit"),
-        (drops_the_key_gradient, "gradient of k"),
-        (writes_one_nan, "nan"),
-        (does_not_compile, "out of shared memory"),
-    ],
-)
-def test_auto_falls_back_from_a_wrong_kernel_with_a_warning(monkeypatch, caplog, kernel, symptom):
-    monkeypatch.setattr(pallas, "attend", kernel)
-    assert choose_attention("auto", **SHAPE).implementation == "blocked"
-    (record,) = caplog.records
-    assert record.levelno == logging.WARNING
-    assert symptom in record.message
-
-
-@pytest.mark.usefixtures("_cpu_as_accelerator")
-def test_a_wrong_kernel_that_was_asked_for_stops_the_run(monkeypatch):
-    monkeypatch.setattr(pallas, "attend", ignores_segments)
-    with pytest.raises(UserError, match=r"output differs.*Choose blocked or auto"):
-        choose_attention("pallas", **SHAPE)
-
-
-@pytest.mark.usefixtures("_cpu_as_accelerator")
-def test_the_real_kernel_passes_the_check_under_a_callers_mesh():
-    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
-        chosen = choose_attention("auto", **SHAPE, device=jax.devices()[1])
-    assert chosen.implementation == "pallas"
-    assert "matched the reference" in chosen.reason
 
 
 def ones(*shape, dtype=np.float32):
@@ -147,7 +137,7 @@ def ones(*shape, dtype=np.float32):
         ({"v": ones(1, 8, 2, 16, dtype=np.float16)}, "Cast all"),
         ({"segment_ids": ones(8, dtype=np.int32)}, r"\(1, 8\)"),
         ({"segment_ids": ones(1, 8)}, "integers"),
-        ({"implementation": "cudnn"}, "auto, reference, blocked, pallas"),
+        ({"implementation": "tpu:100"}, "auto, reference, blocked, pallas"),
         ({"q": ones(1, 8, 4, 257), "k": ones(1, 8, 2, 257), "implementation": "pallas"}, "limit of 256"),
         ({"implementation": "mosaic"}, "bfloat16 or float16"),
         (dict.fromkeys("qkv", ones(1, 8, 2, 16, dtype=np.float16)) | {"implementation": "mosaic"}, "Hopper GPU"),

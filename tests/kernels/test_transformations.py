@@ -1,6 +1,7 @@
 """Attention under the transformations that a training step wraps it in, and on the way to an accelerator."""
 
 import functools
+import importlib.util
 
 import jax
 import numpy as np
@@ -50,10 +51,13 @@ def test_vmap_over_rows_matches_numpy(problem, implementation, name, length):
     case.assert_close(case.solve(attend), case.exact())
 
 
+HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 TARGETS = {
     ("pallas", "tpu"): ("TPU v5 lite", "tpu_custom_call"),
-    ("pallas", "cuda"): ("NVIDIA H100", "triton"),
+    ("tpu:128", "tpu"): ("TPU v5 lite", "tpu_custom_call"),
+    ("pallas", "cuda"): ("NVIDIA H100", "triton" if HAS_TRITON else "mosaic_gpu"),
     ("mosaic", "cuda"): ("NVIDIA H100", "mosaic_gpu"),
+    ("mosaic:128", "cuda"): ("NVIDIA H100", "mosaic_gpu"),
 }
 
 
@@ -76,8 +80,8 @@ def test_forward_and_backward_lower_to_the_platforms_own_kernels(problem, implem
         traced = jax.jit(lambda case: case.solve(model)).trace(problem(dtype="bfloat16", **shape))
         lines = traced.lower(lowering_platforms=(platform,)).as_text().splitlines()
     calls = [line for line in lines if "stablehlo.custom_call" in line and target in line.partition("(")[0]]
-    for kernel in ("forward_kernel", "query_kernel", "key_kernel"):
-        assert any(kernel in call for call in calls)
+    for kernel in ("forward", "backward") if platform == "tpu" else ("forward", "query", "key"):
+        assert any(f"{kernel}_kernel" in call for call in calls)
 
 
 @pytest.mark.parametrize("name", ["blocked", slow("pallas")])

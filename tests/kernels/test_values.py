@@ -107,3 +107,44 @@ def test_a_visible_nan_logit_reaches_the_maximum_and_a_hidden_one_does_not(compi
 def test_the_maximum_has_no_gradient(problem, implementation, name):
     case = problem(8)
     np.testing.assert_array_equal(jax.jit(jax.grad(lambda q: implementation(name)(q, *case[1:4])[1]))(case.q), 0)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_each_heads_maximum_is_that_of_the_head_alone_in_numpy(problem, implementation, name):
+    case = problem(140, heads=4)
+    alone = [
+        case._replace(
+            q=case.q[:, :, [head]], k=case.k[:, :, [head // 2]], v=case.v[:, :, [0]], d_out=case.d_out[:, :, [0]]
+        ).exact()[1]
+        for head in range(4)
+    ]
+    np.testing.assert_allclose(implementation(name)(*case[:4], per_head=True)[1], alone, rtol=1e-5)
+    case.q[0, 5, 2, 0] = alone[2] = np.nan
+    np.testing.assert_allclose(implementation(name)(*case[:4], per_head=True)[1], alone, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["tpu:128", "tpu:256", "tpu:512", "triton:16", "triton:64", "triton:128"])
+def test_every_tile_size_matches_float64_numpy(problem, implementation, name):
+    case = problem(600, kv_heads=1)
+    case.assert_close(case.solve(implementation(name)), case.exact())
+
+
+def test_the_tpu_kernels_backward_pass_in_several_windows_matches_float64_numpy(problem, implementation, monkeypatch):
+    monkeypatch.setattr("jaxntp.kernels.tpu.SUMS_BYTES", 2 * 128 * 1024)
+    case = problem(630, kv_heads=1)
+    assert str(jax.make_jaxpr(lambda case: case.solve(implementation("tpu:128")))(case)).count("backward_kernel") >= 3
+    case.assert_close(case.solve(implementation("tpu:128")), case.exact())
+
+
+def test_the_mask_given_to_cudnn_is_right_when_jaxs_own_attention_stands_in(problem, implementation, monkeypatch):
+    attention = jax.nn.dot_product_attention
+
+    def stand_in(*arrays, implementation, **options):
+        assert implementation == "cudnn"
+        return attention(*arrays, implementation="xla", **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    case = problem(100, kv_heads=1, dtype="bfloat16")
+    (out, max_logit, *gradients), expected = case.solve(implementation("cudnn")), case.exact()
+    assert np.isnan(max_logit)
+    case.assert_close((out, np.float32(expected[1]), *gradients), expected)

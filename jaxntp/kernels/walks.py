@@ -1,0 +1,61 @@
+"""Which tiles a block has to visit, and which of those need a mask.
+
+A block of queries walks from the diagonal back over the keys, and a block of keys from the diagonal on over the
+queries. A tile's distance counts from the first of that walk. Plain XLA surveys the segment ids, so that a kernel
+reads two numbers.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+
+class Walk(NamedTuple):
+    """Arrays of shape (batch, blocks), or in a kernel one block's numbers."""
+
+    tiles: Any
+    """How far the walk goes. Segments hide every tile beyond."""
+    clear: Any
+    """How many tiles, straight after those on the diagonal, have no hidden pair."""
+
+    @property
+    def masked(self) -> Any:
+        return self.tiles - self.clear
+
+    def distance(self, turn: Any, diagonals: int = 1) -> Any:
+        """Of the tile at this turn, in an order that takes all `masked` tiles first so that two loops suffice."""
+        beyond = jnp.where(turn < self.masked, turn + self.clear, turn - self.masked + diagonals)
+        return jnp.where(turn < diagonals, turn, beyond)
+
+
+def over_keys(segment_ids: Int[Array, "batch length"], held: int, step: int) -> Walk:
+    """For blocks of `held` queries and tiles of `step` keys. One size divides the other, and both the length.
+
+    It compares ranges of ids. That is exact where ids rise or fall along a row, and otherwise only skips less.
+    """
+    low, high, pure = (x[:, :, None] for x in _ranges(segment_ids, held))
+    key_low, key_high, key_pure = (x[:, None] for x in _ranges(segment_ids, step))
+    reach = (np.arange(held, segment_ids.shape[1] + 1, held, dtype=np.int32)[:, None] - 1) // step + 1
+    distance = jnp.asarray(reach - 1) - jnp.arange(key_low.shape[2], dtype=jnp.int32)
+    touched = (distance >= 0) & (low <= key_high) & (key_low <= high)
+    diagonals = max(1, held // step)
+    blemished = (distance >= diagonals) & ~(touched & pure & key_pure)
+    return Walk(jnp.where(touched, distance + 1, 0).max(2), jnp.where(blemished, distance, reach).min(2) - diagonals)
+
+
+def over_queries(segment_ids: Int[Array, "batch length"], held: int, step: int) -> Walk:
+    """For blocks of `held` keys and tiles of `step` queries, which is the same walk in a mirror."""
+    return jax.tree.map(lambda x: x[:, ::-1], over_keys(segment_ids[:, ::-1], held, step))
+
+
+def _ranges(segment_ids: Array, size: int) -> tuple[Array, Array, Array]:
+    """Each block's least and greatest id, padding aside, and whether it is all one segment."""
+    blocks, limits = segment_ids.reshape(len(segment_ids), -1, size), jnp.iinfo(jnp.int32)
+    real = blocks != 0
+    low, high = jnp.where(real, blocks, limits.max).min(2), jnp.where(real, blocks, limits.min).max(2)
+    return low, high, real.all(2) & (low == high)
