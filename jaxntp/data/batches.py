@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxntp.batch import Batch
 from jaxntp.data.rows import Rows
+from jaxntp.data.shuffling import shuffled
 
 _STEPS = 2**40
 """More than any run takes; Grain wants a length."""
@@ -24,12 +25,12 @@ def training_batches(
     """
     import grain
 
-    order = grain.MapDataset.range(len(rows)).seed(seed % 2**32).shuffle().repeat()
-    offsets = range(batch_size)[part]
+    offsets = np.arange(batch_size)[part]
 
     def read(step: int) -> Batch:
-        places = (step * batch_size + offset for offset in offsets)
-        return rows.take(np.array([order[place] if limit is None or place < limit else -1 for place in places]))
+        places = step * batch_size + offsets
+        chosen = shuffled(places, count=len(rows), seed=seed)
+        return rows.take(chosen if limit is None else np.where(places < limit, chosen, -1))
 
     ahead: Iterator[Batch] | None = None
     expected: int | None = None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxntp.batch import Batch
 from jaxntp.config.checks import require
@@ -29,6 +30,28 @@ class _Segments(NamedTuple):
     """The index of each one's document."""
 
 
+class _Layout:
+    """A batch read from end to end as runs: each row's segments, and then its padding, which may be empty."""
+
+    def __init__(self, segments: _Segments, real_rows: np.ndarray, shape: tuple[int, int]) -> None:
+        self.segments, self.shape = segments, shape
+        counts, sizes, (rows, length) = segments.counts, segments.sizes, shape
+        runs_in_row, padding = np.ones(rows, np.int64), np.full(rows, length)
+        runs_in_row[real_rows] += counts
+        padding[real_rows] -= np.add.reduceat(sizes, counts.cumsum() - counts)
+        self._segment_runs = np.arange(len(sizes)) + real_rows.repeat(counts)
+        self._runs = np.empty(len(sizes) + rows, np.int64)
+        self._runs[self._segment_runs], self._runs[runs_in_row.cumsum() - 1] = sizes, padding
+        self.begins = self._runs.cumsum()[self._segment_runs] - sizes
+        """Where each segment begins, counted through all rows."""
+
+    def spread(self, values: np.ndarray, padding: int, dtype: DTypeLike) -> np.ndarray:
+        """For each token, its segment's value."""
+        by_run = np.full(len(self._runs), padding, dtype)
+        by_run[self._segment_runs] = values
+        return by_run.repeat(self._runs).reshape(self.shape)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
     length: int
@@ -43,39 +66,46 @@ class Rows:
 
     def take(self, indices: np.ndarray, /) -> Batch:
         """These rows, as NumPy arrays. Index -1 is a row of padding."""
-        (counts, starts, sizes, _), is_real = self._layout(indices)
-        positions = _count_up(sizes)
-        places = starts.repeat(sizes) + positions
+        layout = self._layout(indices)
+        counts, starts, sizes, _ = layout.segments
+        # The time goes on memory. So the work is done in the narrowest types, and the result is one allocation, which
+        # the allocator keeps for the next batch where it would have five paged in afresh.
+        narrow = np.min_scalar_type(self.length)
+        block = np.empty((5, *layout.shape), np.int32)
+        batch = Batch(
+            inputs=block[0],
+            targets=block[1],
+            segment_ids=block[2],
+            positions=block[3],
+            weights=block[4].view(np.float32),
+        )
 
-        def laid_out(values: np.ndarray) -> np.ndarray:
-            array = np.zeros(is_real.shape, np.int32)
-            array[is_real] = values
-            return array
+        batch["segment_ids"][:] = numbers = layout.spread(_count_up(counts) + 1, 0, narrow)
+        batch["weights"][:] = is_real = numbers > 0
+        positions = layout.spread(layout.begins % self.length, 0, narrow)
+        np.subtract(np.arange(self.length, dtype=narrow), positions, out=positions)
+        batch["positions"][:] = positions if is_real.all() else np.multiply(positions, is_real, out=positions)
 
-        return {
-            "inputs": laid_out(self._ids[places]),
-            "targets": laid_out(self._ids[1:][places]),
-            "segment_ids": laid_out((_count_up(counts) + 1).repeat(sizes)),
-            "positions": laid_out(positions),
-            "weights": is_real.astype(np.float32),
-        }
+        ids = np.zeros(is_real.size + 1, self._ids.dtype)
+        _copy_stretches(self._ids, starts, ids, layout.begins, sizes)
+        batch["inputs"][:] = ids[:-1].reshape(layout.shape)
+        # A target is the next input, but for a segment's last one, and for padding that a segment follows.
+        ids[layout.begins] = 0
+        ids[layout.begins + sizes] = self._ids[starts + sizes]
+        batch["targets"][:] = ids[1:].reshape(layout.shape)
+        return batch
 
     def owners(self, indices: np.ndarray, /) -> np.ndarray:
         """For each token of `take(indices)`, the index of its document, or -1 for padding."""
-        segments, is_real = self._layout(indices)
-        owners = np.full(is_real.shape, -1)
-        owners[is_real] = segments.documents.repeat(segments.sizes)
-        return owners
+        layout = self._layout(indices)
+        return layout.spread(layout.segments.documents, -1, np.int64)
 
-    def _layout(self, indices: np.ndarray) -> tuple[_Segments, np.ndarray]:
-        """What fills these rows, and which of their places it fills."""
+    def _layout(self, indices: np.ndarray) -> _Layout:
         indices = np.asarray(indices, np.int64)
         if ((indices < -1) | (indices >= len(self))).any():
             raise IndexError(f"Row indices must be from -1 to {len(self) - 1}.")
         real = np.flatnonzero(indices >= 0)
-        segments, filled = self._segments(indices[real]), np.zeros(len(indices), np.int64)
-        filled[real] = np.diff(segments.sizes.cumsum()[segments.counts.cumsum() - 1], prepend=0)
-        return segments, np.arange(self.length) < filled[:, None]
+        return _Layout(self._segments(indices[real]), real, (len(indices), self.length))
 
 
 def training_rows(documents: Documents, length: int, packing: Packing) -> Rows:
@@ -91,10 +121,14 @@ def training_rows(documents: Documents, length: int, packing: Packing) -> Rows:
         first = np.searchsorted(ends, low, "right")
         counts = np.searchsorted(ends, high) - first + 1
         chosen = first.repeat(counts) + _count_up(counts)
-        begins = ends[chosen] - (documents.lengths[chosen] - 1)
-        cut = np.maximum(begins, low.repeat(counts))
-        sizes = np.minimum(ends[chosen], high.repeat(counts)) - cut
-        return _Segments(counts, documents.starts[chosen] + cut - begins, sizes, chosen)
+        starts, sizes = documents.starts[chosen], documents.lengths[chosen] - 1
+        # Only a row's first document can have begun before it, and only its last can go on after it.
+        heads = counts.cumsum() - counts
+        before = low - (ends[first] - sizes[heads])
+        starts[heads] += before
+        sizes[heads] -= before
+        sizes[heads + counts - 1] -= ends[first + counts - 1] - high
+        return _Segments(counts, starts, sizes, chosen)
 
     return Rows(length, total, -(-total // length), documents.ids, segments)
 
@@ -146,6 +180,24 @@ def _truncated(documents: Documents, length: int) -> Rows:
 def _count_up(counts: np.ndarray) -> np.ndarray:
     """[2, 3] -> [0, 1, 0, 1, 2]."""
     return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+
+
+def _copy_stretches(
+    source: np.ndarray, starts: np.ndarray, out: np.ndarray, begins: np.ndarray, sizes: np.ndarray
+) -> None:
+    """`out[begin : begin + size] = source[start : start + size]` for each, at the speed of memcpy.
+
+    Two windows of the largest power of two that fits cover a stretch, one from each end. Those of one width are
+    copied together, as the items of an array that has a window at every place.
+    """
+    bits = np.frexp(sizes)[1].astype(np.uint8)
+    order, bounds = bits.argsort(kind="stable"), np.bincount(bits).cumsum().tolist()
+    starts, begins, sizes = starts[order], begins[order], sizes[order]
+    for power, chosen in enumerate(map(slice, bounds, bounds[1:])):
+        width = 2**power
+        taken, put = (np.ndarray(len(x) - width + 1, f"V{width * x.itemsize}", x, 0, x.strides) for x in (source, out))
+        for skipped in (0, sizes[chosen] - width):
+            put[begins[chosen] + skipped] = taken[starts[chosen] + skipped]
 
 
 def _bin_pack(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,15 +1,18 @@
 import collections
+import dataclasses
 import itertools
 import math
 import subprocess
 import sys
 
+import grain
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxntp.data import Documents, scoring_rows, training_batches, training_rows, unigram_loss
+from jaxntp.data.shuffling import shuffled
 from jaxntp.data.statistics import describe_documents, describe_packings
 
 SIZES = st.lists(st.integers(2, 40), min_size=1, max_size=30)
@@ -104,6 +107,50 @@ def test_the_unigram_loss_is_that_of_add_one_counts(as_bytes, jsonl):
     expected = -np.log(np.array([4, 1, 3]) / (6 + 258)).mean()
     found = unigram_loss([training_rows(train, 4, "pack")], [scoring_rows(test, 2, "pack")], 258)
     assert found == pytest.approx(expected)
+
+
+def grains_order(count, seed):
+    return grain.MapDataset.range(count).seed(seed % 2**32).shuffle().repeat()
+
+
+# The cipher's width changes after powers of 4; one row past such a power, Grain's is a bit short.
+@pytest.mark.parametrize("count", [1, 2, 10, 3000, 2**16, 2**16 + 1, 2**16 + 2, 2**18 + 1, 5_000_000, 2**33 + 5])
+@pytest.mark.parametrize("seed", [0, -1, 2**40 + 7])
+def test_the_order_is_that_of_grains_shuffle(count, seed):
+    near = np.array([20, 2**16, count // 2, count, 1000 * count])[:, None] + np.arange(-20, 20)
+    places, order = near[near >= 0], grains_order(count, seed)
+    assert shuffled(places, count=count, seed=seed).tolist() == [order[place] for place in places]
+
+
+def rows_by_loop(documents, length, packing):
+    """Each row as a list of (document, input, target)."""
+    pairs = [[(index, *pair) for pair in itertools.pairwise(ids)] for index, ids in enumerate(documents)]
+    if packing == "truncate":
+        return [each[:length] for each in pairs]
+    stream = list(itertools.chain(*pairs))
+    return [stream[at : at + length] for at in range(0, len(stream), length)]
+
+
+@pytest.mark.parametrize("packing", ["pack", "truncate"])
+@pytest.mark.parametrize("length", [1, 7, 255, 256, 700])
+@pytest.mark.parametrize(("longest", "token_type"), [(2, np.uint16), (40, np.uint16), (1500, np.uint32)])
+def test_a_batch_is_what_grains_shuffle_and_a_loop_over_tokens_make(packing, length, longest, token_type):
+    documents = numbered(np.random.default_rng(0).integers(2, longest + 1, 6000 // longest))
+    documents = dataclasses.replace(documents, ids=(-documents.ids.astype(int)).astype(token_type) // 2)
+    table = rows_by_loop(documents, length, packing)
+    rows, order = training_rows(documents, length, packing), grains_order(len(table), 5)
+    batch_at = training_batches(rows, batch_size=8, seed=5, limit=29, part=slice(2, 8))
+    for step in range(5):
+        chosen = [order[place] if place < 29 else -1 for place in range(8 * step + 2, 8 * step + 8)]
+        expected = np.zeros((6, 6, length), int)
+        for row, index in enumerate(chosen):
+            columns = itertools.count()
+            for segment, (_, run) in enumerate(itertools.groupby([*table, []][index], lambda each: each[0]), 1):
+                for position, (document, token, target) in enumerate(run):
+                    expected[:, row, next(columns)] = token, target, segment, position, 1, document + 1
+        batch = batch_at(step)
+        found = [batch[key] for key in ("inputs", "targets", "segment_ids", "positions", "weights")]
+        np.testing.assert_array_equal([*found, rows.owners(np.array(chosen)) + 1], expected)
 
 
 TEN_ROWS = training_rows(numbered([3] * 10), 2, "truncate")
