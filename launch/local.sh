@@ -35,6 +35,12 @@ need jaxntp "Install it: pip install $(quote "$root")"
 require_count --port "$port" 1
 ((port < 65536)) || fail "--port must be below 65536, not $port."
 
+if ! joins_hosts; then
+  say "${words[0]} runs as one process"
+  act exec env JAX_PLATFORMS=cpu "JAX_NUM_CPU_DEVICES=$devices" jaxntp "${words[@]}"
+  exit
+fi
+
 running='' status=0
 
 # shellcheck disable=SC2086  # a list of process ids

@@ -7,14 +7,16 @@
 #
 #   create    queue for the slice, unless it exists, and wait for it
 #   install   put jaxntp and the --copy files on every worker
-#   run       create, install, run the command and follow its log; if it is running already, follow it
+#   run       create, install, run the command and follow its log; if it is running already, follow it.
+#             A slice that `run` made is deleted when it ends, for whatever reason
 #   stop      make the command save and exit, as Ctrl-C in `run` does
-#   delete    give the slice up. Nothing else does, and it is billed until then
+#   delete    give the slice up. One that `create` made is billed until then
 #
 #   --zone ZONE
 #   --project PROJECT   (default: gcloud's)
 #   --type TYPE         such as v4-32, v5e-256, v5p-64 or v6e-16; needed whenever the slice has to be made
 #   --spot              ask for Spot VMs, which may be preempted
+#   --keep              leave the slice running after `run`, even if `run` made it
 #   --create-flag=FLAG  one more flag for `queued-resources create`, such as --create-flag=--reserved; may be repeated
 #   --source FROM       a checkout, or git+https://HOST/jaxntp.git@COMMIT (default: this checkout)
 #   --copy PATH         a file or folder, here or in gs://, that the command reads by its last name; may be repeated
@@ -24,16 +26,24 @@ set -euo pipefail
 # shellcheck source=parts/common.sh
 . "$(dirname "$0")/parts/common.sh"
 
-action='' name='' zone='' type='' source=$root restarts=3 stage=''
+action='' name='' zone='' project='' type='' source=$root restarts=3 keep=false temporary='' stage=''
 where=() create_flags=() copies=() downloads=()
 pause=${JAXNTP_POLL_SECONDS:-30}
+patience=${JAXNTP_PATIENCE_POLLS:-120}
+# A worker's boot disk has 100 GiB, and no flag makes it larger. The image and the installation need the rest.
+room_gib=80
+
+# What `leave` must undo: a slice that is ours to delete, a command that may be running on it, and a local process.
+ours=false started=false child=''
+state='' seen=false
 
 option() {
   case $1 in
     --zone) zone=$2 where+=("--zone=$2") ;;
-    --project) where+=("--project=$2") ;;
+    --project) project=--project=$2 where+=("--project=$2") ;;
     --type) type=${2/#v5e-/v5litepod-} ;;
     --spot) create_flags+=(--spot) ;;
+    --keep) keep=true ;;
     --create-flag) create_flags+=("$2") ;;
     --source) source=$2 ;;
     --copy)
@@ -56,68 +66,154 @@ runtime() {
   esac
 }
 
-# Empty if there is no such slice. `list` tells that apart from a failure to ask, which `describe` does not.
-slice_state() {
-  gcloud compute tpus queued-resources list "${where[@]}" '--format=value(name.basename(),state.state)' |
-    awk -v "name=$name" '$1 == name { print $2 }'
+# Bash would put off a signal until a command in the foreground has ended, which may take days.
+interruptibly() {
+  local status=0
+  "$@" <&0 &
+  child=$!
+  wait "$child" || status=$?
+  child=''
+  return "$status"
 }
 
-# The same, for when hours of work depend on it: an outage of the network or the API is waited out.
-slice_state_patiently() {
-  until slice_state; do
-    say "cannot ask after $name; trying again"
-    sleep "$pause"
-  done
+rest() { interruptibly sleep "$pause"; }
+
+# Nothing if there is no such slice. `list` tells that apart from a failure to ask, which `describe` does not.
+listed() {
+  gcloud compute tpus "$1" list "${where[@]}" "--format=value(name.basename(),$2)" |
+    awk -v "name=$name" '$1 == name { print ($2 ? $2 : "STATE_UNSPECIFIED") ($3 == "USER" ? "_BY_USER" : "") }'
+}
+
+request_state() { listed queued-resources state.state,state.stateInitiator; }
+
+# Sets `state`. A request stays ACTIVE while its node is repaired or lost, so then it is the node's, as NODE_READY.
+look() {
+  local node
+  state=$(request_state) || return
+  if [[ $state == ACTIVE* ]]; then
+    node=$(listed tpu-vm state) || return
+    state=NODE_${node:-ABSENT}
+  fi
+}
+
+first_look() { look || fail "Cannot ask after $name. Check --zone, --project and gcloud auth."; }
+
+# For when hours of work depend on it: an outage of the network or the API is waited out.
+look_again() {
+  until rest && look; do say "cannot ask after $name; trying again"; done
 }
 
 request_slice() {
-  local version
+  local version answer
   version=$(runtime)
-  act gcloud compute tpus queued-resources create "$name" "${where[@]}" "--node-id=$name" \
-    "--accelerator-type=$type" "--runtime-version=$version" ${create_flags[@]+"${create_flags[@]}"}
+  local command=(gcloud compute tpus queued-resources create "$name" "${where[@]}" "--node-id=$name"
+    "--accelerator-type=$type" "--runtime-version=$version" ${create_flags[@]+"${create_flags[@]}"})
+  $keep || [[ ! " ${words[*]-}" =~ \ --out[\ =] || " ${words[*]}" =~ \ --out[\ =]gs:// ]] ||
+    fail "${words[0]} writes to a worker's disk, which would go with the slice. Add --keep."
+  # Before asking: gcloud may fail, or be interrupted, after the request has been accepted.
+  $keep || ours=true
+  if $dry_run; then
+    quote "${command[@]}"
+    return
+  fi
+  say "asking for $name"
+  answer=$("${command[@]}" 2>&1) && return
+  say "$answer"
+  if [[ $answer =~ ALREADY_EXISTS|already\ exists ]]; then
+    ours=false
+    fail "Something else has the name $name. Choose another, or run this again to use that slice."
+  fi
 }
 
+deletion() { quote gcloud compute tpus queued-resources delete "$name" "${where[@]}" --force --quiet "$@"; }
+
+# Until the slice is seen to be gone. gcloud's output is caught, since it would die of writing to a closed pipe.
 delete_slice() {
-  act gcloud compute tpus queued-resources delete "$name" "${where[@]}" --force --quiet
+  local failures=0 answer
+  if $dry_run; then
+    deletion
+    return
+  fi
+  while true; do
+    state=$(request_state 2>/dev/null) || state=unreachable
+    [[ -n $state ]] || return 0
+    say "deleting $name, which is $state"
+    answer=$(eval "$(deletion)" 2>&1) && return 0 # in a trap, a bare return gives the status from before the trap
+    # A request cannot be deleted between two states, and provisioning may take hours.
+    if [[ ! $state =~ ^(CREATING|PROVISIONING|SUSPENDING|DELETING) ]]; then
+      say "$answer"
+      ((++failures < patience)) || return 1
+    fi
+    rest
+  done
 }
 
+# Returns when the node is ready, after asking for it or replacing it if need be.
 create_slice() {
-  local state='' shown='' requested=false
+  local shown='' requests=0 unready=0 retries=0 reason
   if $dry_run; then
     request_slice
     return
   fi
-  state=$(slice_state)
-  while [[ $state != ACTIVE ]]; do
+  # A slice that replaces another may be refused for a while, as its quota is still counted.
+  if $seen; then retries=$restarts; else first_look; fi
+  while [[ $state != NODE_READY ]]; do
+    [[ $state == NODE_* ]] && ((++unready > patience)) && state=NODE_STUCK
+    ! $seen || [[ -n $state && $state != DELETING* && $state != *_BY_USER ]] ||
+      fail "$name has been deleted. The same command makes it again and resumes."
     case $state in
       '')
-        ! $requested || fail "The request for $name has been deleted."
+        ((requests++ <= retries)) || fail "The request for $name was not accepted."
         request_slice
-        requested=true
         ;;
-      SUSPENDED | FAILED)
-        [[ $state == SUSPENDED ]] || ! $requested ||
-          fail "The request for $name failed. See why: gcloud compute tpus queued-resources describe $name ${where[*]}"
+      FAILED* | SUSPENDED* | NODE_PREEMPTED | NODE_TERMINATED | NODE_STOPPED | NODE_UNKNOWN | NODE_STUCK)
+        if [[ $state == FAILED* ]] && ((requests > retries)); then
+          reason=$(gcloud compute tpus queued-resources describe "$name" "${where[@]}" \
+            '--format=value(state.failedData.error.message)') || true
+          fail "The request for $name failed: ${reason:-gcloud does not say why.}"
+        fi
         runtime >/dev/null
-        delete_slice
-        request_slice
-        requested=true
+        say "$name is $state; making it again"
+        [[ $state == FAILED* ]] || requests=0
+        delete_slice || fail "$name cannot be deleted, so it cannot be made again."
+        state='' seen=false started=false unready=0
+        continue
         ;;
-      "$shown") ;;
-      *) say "$name is $state" && shown=$state ;;
+      *)
+        [[ $state == "$shown" ]] || say "$name is $state"
+        shown=$state
+        # One that was on its way out when we came is no loss.
+        [[ $state == DELETING* || $state == *_BY_USER ]] || seen=true
+        ;;
     esac
-    sleep "$pause"
-    state=$(slice_state_patiently)
+    look_again
   done
+  seen=true
+}
+
+require_room() {
+  local bytes=0 found path
+  for path in ${copies[@]+"${copies[@]}"} ${downloads[@]+"${downloads[@]}"}; do
+    if [[ $path != gs://* ]]; then
+      # What is sent, which is more than a sparse or compressed file takes here.
+      found=$(find -L "$(dirname -- "$path")/${path##*/}" -type f -exec ls -lnL {} + |
+        awk '{ sum += $5 } END { printf "%.0f", sum }')
+    elif $dry_run || ! found=$(gcloud storage du --summarize "$path" ${project:+"$project"}); then
+      say "the size of $path has not been checked"
+      continue
+    fi
+    bytes=$((bytes + ${found%%[!0-9]*} + 0))
+  done
+  ((bytes <= room_gib << 30)) ||
+    fail "--copy brings $((bytes >> 30)) GiB, and a worker's boot disk has room for $room_gib." \
+      "Copy less, or put the corpus on a data disk: see docs/launch.md."
 }
 
 # Made once, so that a slice made after a preemption gets the same code, whatever has been edited since.
 stage_files() {
-  local temporary=${TMPDIR:-/tmp}/tmp.XXXXXX
+  require_room
   $dry_run || temporary=$(mktemp -d)
-  # shellcheck disable=SC2064  # the name is known now and gone by the time of the trap
-  $dry_run || trap "rm -rf $(quote "$temporary")" EXIT
-  stage=$temporary/jaxntp-launch
+  stage=${temporary:-${TMPDIR:-/tmp}/tmp.XXXXXX}/jaxntp-launch
   act mkdir -p "$stage/files"
   act cp "$root/launch/parts/tpu-worker.sh" "$stage"
   ((${#copies[@]} == 0)) || act cp -RL -- "${copies[@]}" "$stage/files"
@@ -128,54 +224,69 @@ stage_files() {
   fi
 }
 
+on_slice() {
+  if $dry_run; then quote gcloud compute tpus tpu-vm "$@"; else interruptibly gcloud compute tpus tpu-vm "$@"; fi
+}
+
 on_workers() {
   # Without the keep-alives, ssh would wait for hours on a worker that has vanished.
-  act gcloud compute tpus tpu-vm ssh "$name" "${where[@]}" --worker=all --ssh-flag=-oServerAliveInterval=30 \
+  on_slice ssh "$name" "${where[@]}" --worker=all --ssh-flag=-oServerAliveInterval=30 \
     "--command=$(quote bash jaxntp-launch/tpu-worker.sh "$@")"
 }
 
 install_on_workers() {
-  act gcloud compute tpus tpu-vm scp --recurse "$stage" "$name:" "${where[@]}" --worker=all &&
+  on_slice scp --recurse "$stage" "$name:" "${where[@]}" --worker=all &&
     on_workers install "$source" ${downloads[@]+"${downloads[@]}"}
 }
 
-interrupt() {
-  trap - INT
-  say "stopping the command on $name"
-  on_workers stop || true
-  leave 130
-}
-
+# Every way out comes through here, and no second signal or failure may cut it short.
 leave() {
-  $dry_run || say "$name is billed until you run: $(quote "$0" delete "$name" "${where[@]}")"
-  exit "$1"
+  local status=$?
+  set +e
+  trap '' HUP INT QUIT TERM PIPE
+  [[ -z $child ]] || kill "$child" 2>/dev/null
+  if $started && { $ours || ((status == 130)); }; then
+    say "stopping the command on $name"
+    on_workers stop >/dev/null 2>&1 || say "the command may not have saved"
+  fi
+  # A request that was under way a moment ago may not be listed yet.
+  if $ours && ! $seen && ! $dry_run; then rest; fi
+  if $ours && ! delete_slice; then
+    say "error: $name COULD NOT BE DELETED. It is billed until you run: $(quote "$0" delete "$name" "${where[@]}")"
+    ((status)) || status=1
+  elif ! $ours && $seen && [[ -n $state ]]; then
+    say "$name is billed until you run: $(quote "$0" delete "$name" "${where[@]}")"
+  fi
+  [[ -z $temporary ]] || rm -rf "$temporary"
+  exit "$status"
 }
 
 run_until_done() {
-  local failures=0 attempt=0 status state
-  trap interrupt INT
+  local failures=0 attempt=0 status last_resort
+  if joins_hosts; then words=("${words[0]}" --cluster tpu "${words[@]:1}"); fi
   while true; do
     create_slice
-    status=1 attempt=$((attempt + 1))
+    status=1 attempt=$((attempt + 1)) last_resort=''
+    if $ours; then last_resort=$(deletion --async); fi
     if install_on_workers; then
-      status=0
-      on_workers run "$$-$RANDOM-$attempt" "${words[0]}" --cluster tpu "${words[@]:1}" || status=$?
+      status=0 started=true
+      on_workers run "$$-$RANDOM-$attempt" "$last_resort" "${words[@]}" || status=$?
     fi
-    # Finished, a mistake that a restart would repeat, or stopped on purpose.
-    case $status in 0 | 2 | 130) leave "$status" ;; esac
-    sleep "$pause"
-    state=$(slice_state_patiently)
-    case $state in
-      '') fail "$name has been deleted. The same command makes it again and resumes." ;;
-      ACTIVE)
-        ((++failures <= restarts)) || { say "giving up after $restarts restarts" && leave "$status"; }
-        say "the command ended with status $status; restart $failures of $restarts"
-        ;;
-      *)
-        say "$name was preempted ($state); making it again"
-        failures=0
-        ;;
-    esac
+    # Finished, or stopped on purpose.
+    case $status in 0 | 130) started=false && exit "$status" ;; esac
+    # A preemption looks like any failure, a lost peer's status 2 included, and is reported a little after it.
+    for _ in 1 2 3; do
+      look_again
+      [[ $state == NODE_READY ]] || break
+    done
+    if [[ $state != NODE_READY ]]; then
+      failures=0
+    elif ((status == 2)); then
+      exit 2 # a mistake, which a restart would repeat
+    else
+      ((++failures <= restarts)) || { say "giving up after $restarts restarts" && exit "$status"; }
+      say "the command ended with status $status; restart $failures of $restarts"
+    fi
   done
 }
 
@@ -190,15 +301,24 @@ if [[ $action == run ]]; then
   require_words
   [[ ! ${words[0]} =~ ^(train|sweep)$ || " ${words[*]}" =~ \ --out[\ =]gs:// ]] ||
     fail "Give ${words[0]} --out gs://BUCKET/RUN. Workers share no disk, and theirs go with the slice."
-  [[ ! " ${words[*]}" =~ \ (data\.(train|test)=|--data[\ =])gs:// ]] ||
+  [[ ! " ${words[*]}" =~ \ (data\.(train|test)=|--(test-)?data[\ =])gs:// ]] ||
     fail "jaxntp reads data from each worker's disk. Give --copy gs://BUCKET/corpus, and then data.train=corpus."
 elif ((${#words[@]})); then
   fail "Only 'run' takes a command."
 fi
 need gcloud "Install the Google Cloud CLI and run: gcloud init"
 
+trap leave EXIT
+trap 'exit 129' HUP
+trap 'exit 130' INT
+trap 'exit 131' QUIT
+trap 'exit 143' TERM
+
 case $action in
-  create) create_slice ;;
+  create)
+    create_slice
+    ours=false
+    ;;
   install)
     stage_files
     install_on_workers
@@ -208,5 +328,9 @@ case $action in
     run_until_done
     ;;
   stop) on_workers stop ;;
-  delete) delete_slice ;;
+  delete)
+    $dry_run || first_look
+    $dry_run || [[ -n $state ]] || say "there is no $name in $zone"
+    delete_slice || fail "$name could not be deleted, and is still billed."
+    ;;
 esac

@@ -5,7 +5,8 @@
 root=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 dry_run=false
 
-say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+# In a subshell, so that a reader who has gone away does not take the launcher along.
+say() { (printf '%s: %s\n' "${0##*/}" "$*" >&2) || true; }
 
 fail() {
   say "error: $*"
@@ -77,7 +78,11 @@ parse() {
 require_words() {
   [[ ${#words[@]} -gt 0 && ${words[0]} =~ ^[a-z]+$ ]] ||
     fail "Name a jaxntp command after --, such as: -- train minintp-1 --out RUN"
+  joins_hosts || [[ -f $root/jaxntp/cli/${words[0]}.py ]] || fail "jaxntp has no command '${words[0]}'. See jaxntp --help."
 }
+
+# Whether the command takes --cluster and --coordinator. The others reject them.
+joins_hosts() { [[ ${words[0]} =~ ^(train|sweep|eval|certify|doctor)$ ]]; }
 
 # Turn --source into an absolute path, unless it is a git URL.
 resolve_source() {
@@ -91,19 +96,28 @@ resolve_source() {
   esac
 }
 
-# Make the environment $1 with the [cuda] extra from the source $2, unless that has been done.
+# Make the environment $1 from the source $2 with JAX's build for CUDA $3, unless that has been done.
 install_for_cuda() {
-  local venv=$1 source=$2 python=${PYTHON:-python3} stamp
-  stamp=$venv/.installed-$(printf '%s' "$source" | cksum | tr -d ' ')
+  local venv=$1 source=$2 python=${PYTHON:-python3} extra other stamp
+  case $3 in
+    12) extra=cuda12 other=13 ;;
+    13) extra=cuda other=12 ;;
+    *) fail "--cuda must be 12 or 13, not '$3'." ;;
+  esac
+  stamp=$venv/.installed-$(printf '%s' "$source${extra#cuda}" | cksum | tr -d ' ')
   [[ -e $stamp && ! $source/setup.cfg -nt $stamp ]] && return 0
   $dry_run || "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
     fail "jaxntp needs Python 3.11 or newer. Name one, as in: PYTHON=python3.12 $0 ..."
   act "$python" -m venv "$venv"
   act find "$venv" -maxdepth 1 -name '.installed-*' -delete
+  # JAX would load both plugins.
+  if [[ -n $(find "$venv/lib" -maxdepth 3 -name "jax_cuda${other}_plugin" 2>/dev/null) ]]; then
+    act "$venv/bin/pip" uninstall --quiet --yes "jax-cuda$other-plugin" "jax-cuda$other-pjrt"
+  fi
   if [[ -d $source ]]; then
-    act "$venv/bin/pip" install --quiet --editable "${source}[cuda]"
+    act "$venv/bin/pip" install --quiet --editable "${source}[$extra]"
   else
-    act "$venv/bin/pip" install --quiet "jaxntp[cuda] @ $source"
+    act "$venv/bin/pip" install --quiet "jaxntp[$extra] @ $source"
   fi
   act touch "$stamp"
 }

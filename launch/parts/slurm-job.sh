@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The batch script that slurm.sh submits: slurm-job.sh RESTARTS PROGRAM [ARGUMENT...]
+# The batch script that slurm.sh submits: slurm-job.sh RESTARTS PROGRAM COMMAND [ARGUMENT...]
 # Slurm runs a copy of it from elsewhere, so it can source nothing.
 set -u
 restarts=$1
@@ -10,9 +10,9 @@ shift
 ended_by_slurm=false
 trap 'ended_by_slurm=true' TERM
 
-export JAX_PLATFORMS=cuda,cpu
+[[ $2 == doctor ]] || export JAX_PLATFORMS=cuda,cpu
 # The first task to save and exit must not get the others killed.
-srun --kill-on-bad-exit=0 --wait=300 "--cpus-per-task=$SLURM_CPUS_PER_TASK" "$@"
+srun --kill-on-bad-exit=0 --wait=300 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} "$@"
 status=$?
 
 if ((status == 143)) && ! $ended_by_slurm; then

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# What tpu.sh runs on each worker: install SOURCE [gs://PATH...] | run ATTEMPT COMMAND [ARGUMENT...] | stop
+# What tpu.sh runs on each worker: install SOURCE [gs://PATH...] | run ATTEMPT LAST_RESORT COMMAND [ARGUMENT...] | stop
 #
 # The command outlives its ssh connection and holds `lock` while it lives. gcloud repeats a command when the
 # connection drops, so a `run` that was started before, or finds its command running, only follows it.
+# LAST_RESORT, unless empty, is a shell command that deletes the slice. See `outlive`.
 set -euo pipefail
 cd "$(dirname "$0")"
-exec 9>lock
+[[ $1 == outlive ]] || exec 9>lock
 
 install() {
   local requirement="jaxntp[tpu] @ $1"
@@ -27,14 +28,30 @@ start() {
   rm -f status pid
   [[ ! -e log ]] || cat log >>earlier.log
   : >log
-  # shellcheck disable=SC2016  # for the inner shells to expand
-  setsid --fork bash -c 'bash -c "$0" jaxntp "$@"; echo $? >status' \
-    'echo $$ >pid; cd files && exec ../venv/bin/jaxntp "$@" 9>&-' "$@" </dev/null >>log 2>&1
+  setsid --fork bash tpu-worker.sh outlive "$last_resort" "$@" </dev/null >>log 2>&1
+}
+
+# Runs the command. If after that no launcher starts another or deletes the slice, the launcher is dead.
+outlive() {
+  local status=0 own
+  # shellcheck disable=SC2016  # for the inner shell to expand
+  bash -c 'echo $$ >pid; cd files && exec ../venv/bin/jaxntp "$@" 9>&-' jaxntp "${@:2}" || status=$?
+  own=$(<pid)
+  echo "$status" >status
+  exec 9>&- >>last-resort.log 2>&1
+  SECONDS=0
+  while [[ -n $1 && $(cat pid) == "$own" ]]; do
+    if ((SECONDS >= ${JAXNTP_ABANDONED_SECONDS:-7200})); then
+      sh -c "$1" && return
+      SECONDS=0
+    fi
+    sleep 1
+  done
 }
 
 run() {
-  attempt=$1
-  shift
+  attempt=$1 last_resort=$2
+  shift 2
   if flock --nonblock 9; then
     [[ -e attempt && $(<attempt) == "$attempt" ]] || start "$@"
   elif printf '%s\0' "$@" | cmp --silent - arguments; then
@@ -54,7 +71,7 @@ run() {
 stop() {
   flock --nonblock 9 && return
   kill -s INT "$(<pid)"
-  flock 9
+  flock --timeout 600 9
 }
 
 "$@"

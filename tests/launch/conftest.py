@@ -10,6 +10,7 @@ import pytest
 
 HERE = Path(__file__).parent
 LAUNCH = HERE.parents[1] / "launch"
+ENDINGS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
 class Sandbox:
@@ -27,6 +28,7 @@ class Sandbox:
             "SANDBOX": os.fspath(folder),
             "FAKES": os.fspath(HERE / "fakes"),
             "JAXNTP_POLL_SECONDS": "0",
+            "JAXNTP_PATIENCE_POLLS": "5",
         }
 
     def start(self, script, *words, **environment):
@@ -39,7 +41,7 @@ class Sandbox:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in ENDINGS],
         )
 
     def finish(self, process):

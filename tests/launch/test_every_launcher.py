@@ -1,9 +1,13 @@
+import argparse
+import importlib
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from jaxntp.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 OPTIONS = {
@@ -33,6 +37,23 @@ def test_arguments_reach_jaxntp_unchanged(sandbox, script):
 
 
 @each_launcher
+@pytest.mark.parametrize("name", sorted({*COMMANDS, "doctor"}))
+def test_cluster_flags_go_to_exactly_the_commands_that_take_them(sandbox, script, name):
+    parser = argparse.ArgumentParser()
+    importlib.import_module(f"jaxntp.cli.{name if name in COMMANDS else 'train'}").add_arguments(parser)
+    result = sandbox.run(script, *OPTIONS[script], "--dry-run", "--", name, "--out", "gs://b/r")
+    assert result.returncode == 0, result.stderr
+    given = "--cluster" in result.stdout or "--coordinator" in result.stdout
+    assert given == ("--cluster" in parser.format_usage() and script != "gpu.sh")
+
+
+@pytest.mark.parametrize("script", OPTIONS)
+def test_a_command_for_one_process_runs_without_them(sandbox, script):
+    assert sandbox.run(script, *OPTIONS[script], "--", "audit", "model").returncode == 0
+    assert sandbox.calls("jaxntp") == [["audit", "model"]] * (2 if script == "tpu.sh" else 1)
+
+
+@each_launcher
 def test_a_dry_run_does_nothing_and_prints_commands_that_would(sandbox, script):
     result = sandbox.run(script, *OPTIONS[script], "--dry-run", "--", "eval", *sandbox.awkward)
     assert result.returncode == 0, result.stderr
@@ -59,6 +80,11 @@ def test_the_example_in_the_help_is_accepted(sandbox, script):
         ("gpu.sh --gpus -- train", "--gpus needs a value"),
         ("gpu.sh --gpus= -- train", "--gpus is empty"),
         ("gpu.sh --source nowhere -- train", "checkout of jaxntp"),
+        ("slurm.sh --cuda 11 -- train", "12 or 13"),
+        ("slurm.sh -- trian", "no command 'trian'"),
+        ("slurm.sh --nodes 2 -- audit model", "one process"),
+        ("slurm.sh --gres=gpu:4 -- train", "--gpus-per-node"),
+        ("slurm.sh --gpus=4 -- train", "--gpus-per-node"),
         ("local.sh", "Name a jaxntp command"),
         ("local.sh -- minintp-1", "Name a jaxntp command"),
         ("local.sh --processes 0 -- train", "--processes must be"),

@@ -26,3 +26,14 @@ def test_only_a_job_that_saved_at_its_time_limit_is_requeued(sandbox, does, rest
     sandbox.run("slurm.sh", "--venv=env", "--restarts=3", "--", "train", **job)
     assert sandbox.calls("job") == [[str(status)]]
     assert sandbox.calls("scontrol") == [["requeue", "77"]] * requeued
+
+
+def test_cpus_per_gpu_takes_the_place_of_the_default_for_each_task(sandbox):
+    assert sandbox.run("slurm.sh", "--venv=env", "--cpus-per-gpu=12", "--", "train").returncode == 0
+    assert sandbox.calls("job") == [["0"]]
+    assert not any("--cpus-per-task" in word for word in sandbox.calls("srun")[0])
+
+
+def test_a_command_for_one_process_is_one_task_with_all_the_gpus(sandbox):
+    sandbox.run("slurm.sh", "--venv=env", "--gpus-per-node=4", "--", "sample", "model")
+    assert {"--gpus-per-node=4", "--ntasks-per-node=1"} <= set(sandbox.calls("sbatch")[0])
