@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from jaxntp.config.data import READER_KEYS, DataConfig
+from jaxntp.data import locks
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Progress
 from jaxntp.data.sources import Text
@@ -105,7 +106,7 @@ def _made_once(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Store:
     with contextlib.suppress(DamagedStore):
         return _sound_store(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with _locked(folder) as confirm:
         with contextlib.suppress(DamagedStore):
             return _sound_store(folder)
         (folder / UNFINISHED).touch()
@@ -119,6 +120,7 @@ def _made_once(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Store:
             _remove_store(folder)
             (folder / UNFINISHED).unlink()
             raise
+        confirm()
         (folder / UNFINISHED).replace(folder / MANIFEST)
     return Store(folder, just_written=True)
 
@@ -133,17 +135,17 @@ def _sound_store(folder: Path) -> Store:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder / _LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        _log.info("waiting for another process that is preparing %s", folder)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def _locked(folder: Path) -> Iterator[Callable[[], None]]:
+    refusal = f"Another process has taken over preparing {folder}. Run the same command again."
+    with contextlib.ExitStack() as held:
+        for attempt in itertools.count():
+            with contextlib.suppress(locks.Busy):
+                confirm = held.enter_context(locks.exclusive(folder / _LOCK, refusal))
+                break
+            if not attempt:
+                _log.info("waiting for another process that is preparing %s", folder)
+            time.sleep(0.2)
+        yield confirm
 
 
 def _remove_store(folder: Path) -> None:

@@ -1,0 +1,109 @@
+"""One holder of a file at a time, on any storage; a holder that was killed blocks nobody."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+from etils import epath
+
+from jaxntp.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 5.0
+"""Cloud Storage allows one write a second to an object."""
+_MISSED_BEATS = 6
+
+
+class Busy(UserError):
+    pass
+
+
+@contextlib.contextmanager
+def exclusive(path: epath.Path | Path, refusal: str) -> Iterator[Callable[[], None]]:
+    """Hold a file on a mounted disk, or raise `Busy(refusal)`. Yields a function that raises it if the hold is lost."""
+    if not _has_flock(path.parent):
+        with lease(path, refusal) as confirm:
+            yield confirm
+        return
+    lock = filelock.FileLock(path, blocking=False)  # the kernel frees it when its holder dies
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise Busy(refusal) from None
+    try:
+        yield lambda: None
+    finally:
+        lock.release()
+
+
+def _has_flock(folder: epath.Path | Path) -> bool:
+    """Without it, filelock raises, or takes the file's existence for the lock, which outlives a killed holder."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def lease(path: epath.Path | Path, refusal: str) -> Iterator[Callable[[], None]]:
+    """Where there are no locks, the holder keeps rewriting the file. If that stands still, it is dead."""
+    name, done = uuid.uuid4().hex, threading.Event()
+
+    def confirm() -> None:
+        if not path.read_text().startswith(name):
+            raise Busy(refusal)
+
+    def renew(text: str) -> None:
+        """The file is never empty on the way, which would read as free. An object store replaces it at once."""
+        with path.open("w") if "://" in os.fspath(path) else Path(path).open("r+") as file:
+            file.write(text)
+
+    def beat() -> None:
+        for count in itertools.count(1):
+            if done.wait(HEARTBEAT_SECONDS):
+                return
+            try:
+                confirm()
+                renew(f"{name} {count}")
+            except UserError:
+                return
+            except Exception as error:  # storage clients raise their own types; the next beat may get through
+                _log.warning("could not renew %s: %s", path, error)
+
+    if path.exists() and (seen := path.read_text()):
+        _log.info("waiting to see whether the last writer of %s is alive", path.parent)
+        for _ in range(_MISSED_BEATS):
+            time.sleep(HEARTBEAT_SECONDS)
+            if path.read_text() not in (seen, ""):
+                raise Busy(refusal)
+    path.write_text(f"{name} 0")
+    time.sleep(HEARTBEAT_SECONDS / 2)  # of two that start together, the later write wins
+    confirm()
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        yield confirm
+    finally:
+        done.set()
+        heart.join()
+        with contextlib.suppress(UserError):
+            confirm()
+            path.write_text("")
