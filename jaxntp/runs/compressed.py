@@ -7,6 +7,7 @@ import io
 import json
 import math
 import zlib
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -84,15 +85,26 @@ def _named(params: Params) -> list[tuple[str, Any]]:
     return [(jax.tree_util.keystr(path, simple=True, separator="/"), leaf) for path, leaf in leaves]
 
 
+def entropy_coder() -> ModuleType:
+    """constriction's `stream`. Call this before long work whose result would need it."""
+    try:
+        import constriction
+    except ImportError as error:
+        raise UserError(
+            f"Certificates and their compressed weights need the package constriction 0.5 ({error}). It has wheels "
+            "for Python up to 3.14 on x86-64 and macOS, and none for Linux on Arm. Use the run on such a machine, "
+            "after `pip install 'constriction>=0.5,<0.6'`, or build constriction from its source, which needs Rust."
+        ) from None
+    return constriction.stream
+
+
 def encode(model: Compressed) -> bytes:
     """The architecture, each matrix's step and table of magnitudes, and then all levels through one range coder."""
-    import constriction
-
     tensors = [model.tensors[name] for name in stack_shapes(model.config)]
     shape = {key: value for key, value in dataclasses.asdict(model.config).items() if key not in HOW_IT_RUNS}
     settings = {"model": shape, "context": model.context, "ranks": [tensor.left.levels.shape[2] for tensor in tensors]}
     header = zlib.compress(json.dumps(settings, separators=(",", ":")).encode(), 9)
-    tables, coder, checksum = [], constriction.stream.queue.RangeEncoder(), 0
+    tables, coder, checksum = [], entropy_coder().queue.RangeEncoder(), 0
     for part in (part for tensor in tensors for part in tensor if part.levels.size):
         for levels, step in zip(part.levels.astype(np.int32), part.steps, strict=True):
             shares = (np.bincount(np.abs(levels).ravel()) / levels.size).astype("<f2")
@@ -114,15 +126,14 @@ def decode(content: bytes, source: str = NAME) -> Compressed:
         raise UserError(f"{source} does not hold compressed weights. Run `jaxntp certify` on the run again.")
     if (version := int.from_bytes(file.read(1))) > _VERSION:
         raise UserError(f"{source} has format_version {version}; this jaxntp knows {_VERSION}. Upgrade jaxntp.")
+    stream = entropy_coder()
     try:
-        return _read(file)
+        return _read(file, stream)
     except (ValueError, KeyError, TypeError, IndexError, AssertionError, zlib.error) as error:
         raise UserError(f"{source} is damaged ({error!r}). Restore it from a copy.") from None
 
 
-def _read(file: io.BytesIO) -> Compressed:
-    import constriction
-
+def _read(file: io.BytesIO, stream: ModuleType) -> Compressed:
     header = file.read(int.from_bytes(file.read(2), "little"))
     settings = json.loads(zlib.decompressobj().decompress(header, _LONGEST_HEADER))
     config = ModelConfig(**settings["model"])
@@ -141,7 +152,7 @@ def _read(file: io.BytesIO) -> Compressed:
                 coded.append((part.levels[layer], step_and_shares[1:]))
         tensors[name] = Tensor(*parts)
     recorded, checksum = int.from_bytes(file.read(4), "little"), 0
-    coder = constriction.stream.queue.RangeDecoder(np.frombuffer(file.read(), "<u4").astype(np.uint32))
+    coder = stream.queue.RangeDecoder(np.frombuffer(file.read(), "<u4").astype(np.uint32))
     for levels, shares in coded:
         levels[:] = coder.decode(_distribution(shares), levels.size).reshape(levels.shape) - (len(shares) - 1)
         checksum = zlib.crc32(levels.tobytes(), checksum)
@@ -152,7 +163,5 @@ def _read(file: io.BytesIO) -> Compressed:
 
 def _distribution(shares: np.ndarray) -> Any:
     """Over the levels from -M to M. The coder gives a share that was rounded to 0 its least probability."""
-    import constriction
-
     halves = shares[1:].astype(np.float64) / 2
-    return constriction.stream.model.Categorical(np.concatenate([halves[::-1], shares[:1], halves]), perfect=False)
+    return entropy_coder().model.Categorical(np.concatenate([halves[::-1], shares[:1], halves]), perfect=False)

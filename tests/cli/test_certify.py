@@ -4,6 +4,7 @@ import io
 import json
 import math
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -216,3 +217,12 @@ def test_other_blocks_on_pieces_of_a_file_certify_and_verify(command, tiny_setti
     assert status == 0 and "document is withheld" in out and "held_out is withheld" in out
     status, out, _ = command("certify", tmp_path / "run", "--verify", "--json")
     assert status == 0 and not any(each["vacuous"] for each in json.loads(out)["bounds"])
+
+
+def test_without_the_entropy_coder_the_remedy_is_named_before_any_work(tiny_run, bundle, command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "constriction", None)
+    monkeypatch.delattr(data, "reopen_corpus")
+    for words in (["certify", tiny_run], ["certify", "--verify", bundle], ["sample", bundle]):
+        status, _, error = command(*words)
+        assert status == 2 and "pip install 'constriction" in error and "damaged" not in error
+    assert command("sample", tiny_run)[0] == 0

@@ -51,6 +51,7 @@ class Verification(NamedTuple):
 
 def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int | None = None) -> Report:
     """Write the bundle into `run`, and return what its `certificate.json` holds."""
+    hosts.together(compressed.entropy_coder)
     config = run.read_config()
     count = count_params(config.model)
     require(count <= compressed.MOST_PARAMETERS, f"{count:,} parameters are more than the 2^33 that can be compressed.")
