@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import subprocess
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import nbformat
@@ -30,6 +32,41 @@ def test_the_four_notebooks_begin_with_one_install_cell_and_hold_no_output():
     assert not any(cell.get("outputs") for book in books for cell in book.cells)
 
 
+def make_runtime(folder):
+    """The interpreter of a runtime to install into, which borrows this one's libraries."""
+    venv.create(folder, symlinks=True)
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin/python"
+
+
+def write_wheel(folder, name, version, needs=None):
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", f"version = {version}")
+        requires = f"Requires-Dist: {needs}\n" if needs else ""
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+
+
+@pytest.mark.parametrize(("needs", "restarts"), [("toy_scipy", 0), ("toy_scipy>=2", 1)])
+def test_installing_keeps_what_the_runtime_has_imported_or_asks_for_a_restart(needs, restarts, tmp_path):
+    """The real pip, on wheels that stand in for NumPy and for a library whose newest release wants a newer one."""
+    python = make_runtime(tmp_path / "runtime")
+    for version in (1, 2):
+        write_wheel(tmp_path, "toy_numpy", version)
+        write_wheel(tmp_path, "toy_scipy", version, f"toy_numpy>={version}")
+    write_wheel(tmp_path, "toy_app", 1, needs)
+    offline = os.environ | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    subprocess.run([python, "-m", "pip", "install", "-q", "toy_numpy==1"], env=offline, check=True)
+    cell = nbformat.read(NOTEBOOKS[0], as_version=4).cells[0].source.replace('".."', '"toy_app"')
+    session = [python, "-c", f"import toy_numpy\n{cell}\nimport toy_scipy\nprint(toy_numpy.version, toy_scipy.version)"]
+    for _ in range(restarts):
+        stopped = subprocess.run(session, env=offline, capture_output=True, text=True)
+        assert "pip replaced toy_numpy. Restart" in stopped.stderr
+    assert subprocess.check_output(session, env=offline, text=True).split() == [str(1 + restarts)] * 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
 def test_a_notebook_runs_draws_and_finds_what_it_says(file, tmp_path):
@@ -39,11 +76,8 @@ def test_a_notebook_runs_draws_and_finds_what_it_says(file, tmp_path):
     for name in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, checkout)
     (checkout / "colab").mkdir()
-    # A runtime of its own to install into, which borrows this one's libraries.
-    venv.create(runtime, symlinks=True)
-    (next(runtime.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     kernel = AsyncKernelManager()
-    kernel.kernel_spec.argv[0] = str(runtime / "bin/python")
+    kernel.kernel_spec.argv[0] = str(make_runtime(runtime))
     environment = {key: value for key, value in os.environ.items() if key not in ("MPLBACKEND", "XLA_FLAGS")}
 
     book = nbformat.read(file, as_version=4)
