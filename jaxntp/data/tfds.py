@@ -53,12 +53,27 @@ class Dataset:
             yield
         except UserError:
             raise
-        except Exception as error:  # A dataset's builder is anybody's code, and may raise anything.
-            reason = str(error).strip().partition("\n")[0]
+        except ImportError as error:
             raise UserError(
-                f"{self.name} cannot be read ({type(error).__name__}: {reason}). Check the name, or build the dataset "
-                "with `tfds build --file_format=array_record` and point TFDS_DATA_DIR at it."
+                f"Building {self.name} needs a package that jaxntp does not install ({_brief(error)}). Install it, as "
+                f"in `pip install {_package(error)}`, and run this again; what was downloaded is kept."
             ) from None
+        except Exception as error:  # A dataset's builder is anybody's code, and may raise anything.
+            raise UserError(
+                f"{self.name} cannot be read ({type(error).__name__}: {_brief(error)}). Check the name, or build the "
+                "dataset with `tfds build --file_format=array_record` and point TFDS_DATA_DIR at it."
+            ) from None
+
+
+def _brief(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _package(error: BaseException) -> str:
+    """TFDS imports lazily, and may raise a second error about the first."""
+    while not getattr(error, "name", None) and (earlier := error.__cause__ or error.__context__):
+        error = earlier
+    return (getattr(error, "name", None) or "PACKAGE").partition(".")[0].replace("_", "-")
 
 
 def _built(name: str) -> Any:

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ class Tokenizer(abc.ABC):
     """How the begin and the end token are spelled."""
     model: bytes = b""
     """The content of its file."""
+    added: Mapping[str, int] = {}
+    """The ids of tokens that a Hugging Face folder declares beside that file."""
     fit: Fit | None = None
     """None unless jaxntp trained it."""
 
@@ -62,12 +64,15 @@ class Tokenizer(abc.ABC):
         if self.file_name:
             (path / self.file_name).write_bytes(self.model)
         fit = self.fit and self.fit._asdict()
-        info = {"kind": self.kind, "markers": self.markers, "fingerprint": self.fingerprint, "fit": fit}
+        info: dict[str, Any] = {"kind": self.kind, "markers": self.markers, "fingerprint": self.fingerprint, "fit": fit}
+        if self.added:
+            info["added"] = self.added
         (path / INFO_FILE).write_bytes(json.dumps(info, indent=2).encode() + b"\n")
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([self.kind, self.markers]).encode() + self.model).hexdigest()
+        settings = [self.kind, self.markers, *sorted(self.added.items())]
+        return hashlib.sha256(json.dumps(settings).encode() + self.model).hexdigest()
 
     @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
@@ -116,7 +121,8 @@ class _SplittingTokenizer(Tokenizer):
         joined = "".join(texts)
         if not any(string in joined for string in self._reserved):
             return self._encode_plain(list(texts))
-        pattern = re.compile(f"({'|'.join(map(re.escape, self._reserved))})")
+        longest_first = sorted(self._reserved, key=len, reverse=True)
+        pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         split = list(map(pattern.split, texts))
         plain = iter(self._encode_plain([part for parts in split for part in parts[::2]]))
         encoded = []
@@ -128,7 +134,8 @@ class _SplittingTokenizer(Tokenizer):
         return encoded
 
     def _decode(self, ids: list[int]) -> str:
-        spelling = dict(zip((self.bos_id, self.eos_id), self.markers, strict=True))
+        spelling = {token: string for string, token in self.added.items()}
+        spelling.update(zip((self.bos_id, self.eos_id), self.markers, strict=True))
         parts, start = [], 0
         for index, token in enumerate(ids):
             if token in spelling:
@@ -163,24 +170,43 @@ class ByteTokenizer(_SplittingTokenizer):
 
 
 class SentencePieceTokenizer(_SplittingTokenizer):
-    """A model that lacks an end token gets one after its last id; one that lacks a begin token begins with its end."""
+    """A model that lacks an end token gets one after its last id; one that lacks a begin token begins with its end.
+
+    `markers` names another begin or end token, and `added` gives the ids of tokens that are cut from the text first.
+    """
 
     kind = "sentencepiece"
     file_name = "tokenizer.model"
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(
+        self, model: bytes, markers: Sequence[str | int | None] = (None, None), added: Mapping[str, int] | None = None
+    ) -> None:
         import sentencepiece
 
         self.model = model
         self._processor = processor = sentencepiece.SentencePieceProcessor()
         processor.LoadFromSerializedProto(model)
-        has_end, has_begin = processor.eos_id() >= 0, processor.bos_id() >= 0
-        self.vocab_size = len(processor) + (not has_end)
-        self.eos_id = processor.eos_id() if has_end else len(processor)
-        self.bos_id = processor.bos_id() if has_begin else self.eos_id
-        end = processor.id_to_piece(self.eos_id) if has_end else "</s>"
-        self.markers = (processor.id_to_piece(self.bos_id) if has_begin else end, end)
-        self._reserved = {self.markers[0]: [self.bos_id], end: [self.eos_id]}
+        ids = {processor.id_to_piece(token): token for token in (processor.bos_id(), processor.eos_id()) if token >= 0}
+        own = set(ids.items())
+        ids |= {string: token for string, token in (added or {}).items() if token != processor.unk_id()}
+        declared = set(ids.items())
+        spellings = {token: string for string, token in ids.items()}
+
+        def spelled(name: str | int | None) -> str | None:
+            if isinstance(name, int):
+                return spellings.get(name) or (processor.id_to_piece(name) if 0 <= name < len(processor) else None)
+            return name
+
+        end = spelled(markers[1]) or spelled(processor.eos_id()) or "</s>"
+        self.markers = (spelled(markers[0]) or spelled(processor.bos_id()) or end, end)
+        for marker in self.markers:
+            token = processor.piece_to_id(marker)
+            is_piece = processor.id_to_piece(token) == marker and (marker != "</s>" or processor.eos_id() >= 0)
+            ids.setdefault(marker, token if is_piece else max([len(processor) - 1, *ids.values()]) + 1)
+        self.added = dict(sorted(declared - {pair for pair in own if pair[0] in self.markers}))
+        self.bos_id, self.eos_id = (ids[marker] for marker in self.markers)
+        self.vocab_size = max(len(processor) - 1, *ids.values()) + 1
+        self._reserved = {string: [token] for string, token in ids.items()}
         # SentencePiece would decode a real U+2581 as a space. A model that adds a prefix cannot be cut there.
         as_bytes = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE.encode()]
         if all(map(processor.is_byte, as_bytes)) and SPACE not in "".join(processor.encode("a", return_type=str)):
@@ -204,19 +230,21 @@ class SentencePieceTokenizer(_SplittingTokenizer):
         return SPACE in self._reserved and keeps_spaces and not any(SPACE in piece.lstrip(SPACE) for piece in pieces)
 
     def _decode_plain(self, ids: list[int]) -> str:
-        return self._processor.decode(ids) if ids else ""
+        known = [token for token in ids if not len(self._processor) <= token < self.vocab_size]  # added ids have gaps
+        return self._processor.decode(known) if known else ""
 
     def _byte_lengths(self) -> list[int]:
         processor = self._processor
 
         def length(token: int) -> int:
-            if token == len(processor) or processor.is_control(token):
+            if token >= len(processor) or processor.is_control(token):
                 return 0
             if processor.is_byte(token) or processor.is_unknown(token):
                 return 1
             return len(processor.id_to_piece(token).replace(SPACE, " ").encode())
 
-        return [length(token) for token in range(self.vocab_size)]
+        added = {token: len(string.encode()) for string, token in self.added.items()}
+        return [added.get(token) or length(token) for token in range(self.vocab_size)]
 
 
 class HuggingFaceTokenizer(Tokenizer):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
-import re
 from typing import Any
 
 from etils import epath
 
+from jaxntp.data import hub
 from jaxntp.data.tokenizer import (
     INFO_FILE,
     ByteTokenizer,
@@ -19,8 +20,11 @@ from jaxntp.data.tokenizer import (
 )
 from jaxntp.errors import UserError
 
+_log = logging.getLogger(__name__)
+
 _MODEL_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_MARKER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+SETTINGS_FILES = (*_MARKER_FILES, "added_tokens.json")
 _LARGEST_FILE = 2**28
 _CHOICES = "Give `bytes`, a SentencePiece model, a tokenizer.json, a folder that holds one, or a hub id."
 
@@ -33,21 +37,9 @@ def load_tokenizer(spec: epath.PathLike) -> Tokenizer:
     path = epath.Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib would break gs://)
     if path.exists():
         return _from_folder(path, name) if path.is_dir() else _from_file(path)
-    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.lower().endswith((".json", ".model")):
-        return _from_folder(_download(name), name)
+    if hub.is_hub_id(spec, needs_owner=False):
+        return _from_folder(epath.Path(hub.download(name, [*_MODEL_FILES, *SETTINGS_FILES])), name)
     raise UserError(f"The tokenizer {name} does not exist. {_CHOICES}")
-
-
-def _download(hub_id: str) -> epath.Path:
-    import huggingface_hub
-
-    try:
-        return epath.Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=[*_MODEL_FILES, *_SETTINGS_FILES]))
-    except Exception as error:  # The hub's client raises its HTTP library's errors, which differ between releases.
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"The tokenizer {hub_id} is no file here, and the Hugging Face hub did not give it ({reason}). {_CHOICES}"
-        ) from None
 
 
 def _from_folder(folder: epath.Path, name: str) -> Tokenizer:
@@ -62,18 +54,22 @@ def _from_folder(folder: epath.Path, name: str) -> Tokenizer:
 
 def _from_file(path: epath.Path) -> Tokenizer:
     """Files beside it speak for it only if it has the name that they expect."""
-    if path.stat().length > _LARGEST_FILE:
+    with path.open("rb") as file:  # epath's `stat` looks up the owner's and the group's names, which may not exist
+        model = file.read(_LARGEST_FILE + 1)
+    if len(model) > _LARGEST_FILE:
         raise UserError(f"{path} is over {_LARGEST_FILE >> 20} MiB, too large for a tokenizer. {_CHOICES}")
-    model = path.read_bytes()
     beside = path.name in _MODEL_FILES
     info = _settings(path.parent / INFO_FILE) if beside else {}
     tokenizer: Tokenizer
     try:
+        markers = info.get("markers") or [_marker(path.parent, role) if beside else None for role in ("bos", "eos")]
         if path.suffix.lower() == ".json":
-            markers = info.get("markers") or [_marker(path.parent, role) if beside else None for role in ("bos", "eos")]
             tokenizer = HuggingFaceTokenizer(model, markers)
         else:
-            tokenizer = SentencePieceTokenizer(model)
+            added = info.get("added", {}) if info or not beside else _added_tokens(path.parent)
+            tokenizer = SentencePieceTokenizer(model, markers, added)
+            if tokenizer.added and not info:
+                _warn_of_spacing(path.parent, tokenizer.added)
     except Exception as error:  # The tokenizers library raises Exception itself.
         raise UserError(f"{path} cannot be read as a tokenizer ({str(error).strip()}). {_CHOICES}") from None
     if info.get("fit") and info.get("fingerprint") == tokenizer.fingerprint:
@@ -83,12 +79,33 @@ def _from_file(path: epath.Path) -> Tokenizer:
 
 def _marker(folder: epath.Path, role: str) -> str | int | None:
     """The spelling or the id of the `bos` or `eos` token, as a Hugging Face folder declares it."""
-    for name in _SETTINGS_FILES:
+    for name in _MARKER_FILES:
         settings = _settings(folder / name)
         token = settings.get(f"{role}_token") or settings.get(f"{role}_token_id")
         if token is not None:
             return token["content"] if isinstance(token, dict) else token[0] if isinstance(token, list) else token
     return None
+
+
+def _added_tokens(folder: epath.Path) -> dict[str, int]:
+    """As transformers reads them: the older added_tokens.json counts only if the newer list is absent."""
+    listed = _settings(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    if listed is None:
+        return _settings(folder / "added_tokens.json")
+    return {token["content"]: int(number) for number, token in listed.items()}
+
+
+def _warn_of_spacing(folder: epath.Path, added: dict[str, int]) -> None:
+    settings = _settings(folder / "tokenizer_config.json")
+    tokens = [token for token in settings.get("added_tokens_decoder", {}).values() if token["content"] in added]
+    rules = [rule for rule in ("lstrip", "rstrip", "single_word") if any(token.get(rule) for token in tokens)]
+    if rules := rules + ["legacy: false"] * (settings.get("legacy") is False):
+        _log.warning(
+            "%s asks for %s, which jaxntp does not apply to a tokenizer.model, so text beside an added token may get "
+            "other ids than in transformers. Save the tokenizer there as a tokenizer.json.",
+            folder,
+            ", ".join(rules),
+        )
 
 
 def _settings(path: epath.Path) -> dict[str, Any]:

@@ -31,6 +31,12 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
     backend = _backend(tokenizer)
     if backend is None:
         settings |= {"tokenizer_class": "SentencePieceBackend", "special_tokens_pattern": "bos"}
+        if tokenizer.added:
+            ids = {**tokenizer.added, begin: tokenizer.bos_id, end: tokenizer.eos_id}
+            settings["added_tokens_decoder"] = {
+                token: {"content": string, "normalized": False, "special": string in tokenizer.markers}
+                for string, token in ids.items()
+            }
     else:
         settings |= {"tokenizer_class": "PreTrainedTokenizerFast"}
         backend.post_processor = processors.TemplateProcessing(
@@ -50,7 +56,7 @@ def _backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer | None:
     else:
         model = ModelProto.FromString(tokenizer.model)
         keeps_space_sign = tokenizer.encode(f"a{SPACE}a") != tokenizer.encode("a a")
-        if obstacle := _obstacle(model):
+        if obstacle := "has added tokens" if tokenizer.added else _obstacle(model):
             _warn_of_sentencepiece(obstacle, keeps_space_sign)
             return None
         backend = _bpe_backend(model, keeps_space_sign)

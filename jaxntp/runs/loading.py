@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from pathlib import Path
 
 import jax
@@ -12,7 +11,7 @@ from etils import epath
 
 from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require
-from jaxntp.data import load_tokenizer
+from jaxntp.data import hub, load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params, param_shapes
 from jaxntp.runs import compressed
@@ -39,9 +38,7 @@ def load_sharded(model: epath.PathLike, placement: Placement) -> LanguageModel:
         require(not is_remote(run.path), f"{name} is in a bucket. Copy a Hugging Face folder to a local disk first.")
         return read_pretrained(name, lambda files: Path(run.path), placement)
     require(not run.path.exists(), f"{name} is not a folder that holds a run or a config.json. {_CHOICES}")
-    # A mistyped path must not leave this machine.
-    on_hub = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not run.path.parent.exists()
-    require(bool(on_hub), f"{name} does not exist. {_CHOICES}")
+    require(hub.is_hub_id(model, needs_owner=True), f"{name} does not exist. {_CHOICES}")
     return read_pretrained(name, hub_files(name), placement)
 
 

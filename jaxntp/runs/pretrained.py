@@ -17,7 +17,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require
-from jaxntp.data import Tokenizer, load_tokenizer
+from jaxntp.data import Tokenizer, hub, load_tokenizer
+from jaxntp.data.tokenizer_loading import SETTINGS_FILES
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params
 from jaxntp.model.huggingface_config import from_settings
@@ -31,7 +32,7 @@ Fetch = Callable[[Sequence[str]], Path]
 
 WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_*.json", "special_tokens_map.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_*.json", *SETTINGS_FILES)
 _FLOATS = ("F32", "BF16", "F16", "F64")
 
 
@@ -49,18 +50,9 @@ def hub_files(hub_id: str) -> Fetch:
 
     def fetch(names: Sequence[str]) -> Path:
         nonlocal commit
-        try:
-            folder = huggingface_hub.snapshot_download(
-                hub_id, revision=commit, allow_patterns=list(names), tqdm_class=SlowProgress
-            )
-        except Exception as error:  # the hub's client lets its HTTP library's errors through
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(
-                f"It is not a folder here, and the Hugging Face hub did not give it ({reason}). "
-                "Check the name and the connection; a gated model needs `hf auth login`."
-            ) from None
-        commit = Path(folder).name
-        return Path(folder)
+        folder = hub.download(hub_id, names, revision=commit, tqdm_class=SlowProgress)
+        commit = folder.name
+        return folder
 
     return fetch
 

@@ -1,6 +1,7 @@
 import bz2
 import csv
 import gzip
+import importlib.util
 import io
 import json
 import logging
@@ -242,7 +243,7 @@ def test_the_field_and_the_format_can_be_chosen(tmp_path, as_bytes, texts_of):
 def test_a_tfds_dataset_gives_its_documents(tmp_path, monkeypatch, jsonl, as_bytes, texts_of):
     import tensorflow_datasets as tfds
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", tmp_path / "tfds")
 
     class JaxntpToy(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
@@ -266,3 +267,33 @@ def test_a_tfds_dataset_gives_its_documents(tmp_path, monkeypatch, jsonl, as_byt
         as_bytes("tfds:jaxntp_toy:dev")
     with pytest.raises(UserError, match=r"the fields are .*'title'"):
         as_bytes("tfds:jaxntp_toy", field="body")
+
+
+@pytest.fixture
+def downloads(tmp_path, monkeypatch):
+    """TFDS's own builders with no TensorFlow, and this folder in place of whatever they download."""
+    import tensorflow_datasets as tfds
+
+    def fetched(manager, urls):
+        return dict.fromkeys(urls, tmp_path) if isinstance(urls, dict) else tmp_path
+
+    if importlib.util.find_spec("tensorflow"):
+        pytest.skip("TensorFlow is installed")
+    monkeypatch.delenv("TFDS_DATA_DIR", raising=False)
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", tmp_path / "tfds")  # TFDS reads the variable on import
+    for method in ("download", "download_and_extract"):
+        monkeypatch.setattr(tfds.download.DownloadManager, method, fetched)
+    return tmp_path
+
+
+def test_the_manuals_tfds_example_builds_without_tensorflow(downloads, as_bytes, texts_of):
+    (downloads / "ag_news_csv").mkdir()
+    for split in ("train", "test"):
+        (downloads / f"ag_news_csv/{split}.csv").write_text(f'"3","A title","News to {split} on"\n')
+    assert texts_of(as_bytes("tfds:ag_news_subset", field="description")) == ["News to train on"]
+
+
+@pytest.mark.parametrize("name", ["tiny_shakespeare", "lm1b", "pg19"])
+def test_a_dataset_whose_builder_needs_tensorflow_says_so(name, downloads, as_bytes):
+    with pytest.raises(UserError, match=f"Building tfds:{name} needs.*`pip install tensorflow`"):
+        as_bytes(f"tfds:{name}")

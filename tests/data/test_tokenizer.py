@@ -1,5 +1,8 @@
+import grp
+import hashlib
 import io
 import json
+import pwd
 import random
 
 import numpy as np
@@ -105,6 +108,75 @@ def test_a_folder_declares_its_markers(specs, tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     assert (tokenizer.bos_id, tokenizer.eos_id) == (0, 0)
     assert tokenizer.body("<|im_start|>a<|endoftext|>") == "<|im_start|>a"
+
+
+ADDED = {"<|im_end|>": 320, "<tool>": 321, "<tool>call": 323}
+LISTED = {str(token): {"content": string} for string, token in {"<unk>": 0, "<s>": 1, "</s>": 2, **ADDED}.items()}
+FOLDERS = {
+    "listed": {"tokenizer_config.json": {"eos_token": "<|im_end|>", "added_tokens_decoder": LISTED}},
+    "older": {"added_tokens.json": ADDED, "special_tokens_map.json": {"eos_token": {"content": "<|im_end|>"}}},
+    "by id": {"added_tokens.json": ADDED, "config.json": {"bos_token_id": 1, "eos_token_id": [320, 2]}},
+}
+
+
+@pytest.fixture
+def llama_folder(specs, tmp_path):
+    def write(files):
+        (tmp_path / "tokenizer.model").write_bytes(load_tokenizer(specs["llama"]).model)
+        for name, content in files.items():
+            (tmp_path / name).write_text(json.dumps(content))
+        return tmp_path
+
+    return write
+
+
+@pytest.mark.parametrize("layout", FOLDERS)
+def test_a_sentencepiece_folder_adds_tokens_and_names_its_end_in_other_files(layout, llama_folder, specs, tmp_path):
+    given, plain = load_tokenizer(llama_folder(FOLDERS[layout])), sentencepiece.SentencePieceProcessor(specs["llama"])
+    given.save(tmp_path / "run")
+    for tokenizer in (given, load_tokenizer(tmp_path / "run")):
+        assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (1, 320, 324)
+        ids = tokenizer.encode("the<tool>call<tool>model</s><|im_end|>")
+        assert ids == [*plain.encode("the"), 323, 321, *plain.encode("model"), 2, 320]
+        assert tokenizer.decode([322, *ids]) == "the<tool>call<tool>model</s><|im_end|>"
+        assert tokenizer.byte_lengths[320:].tolist() == [0, 6, 0, 10]
+        assert tokenizer.fingerprint == given.fingerprint != load_tokenizer(specs["llama"]).fingerprint
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["listed", "older"])
+def test_added_tokens_get_the_ids_that_transformers_gives_them(layout, llama_folder):
+    from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
+
+    folder, text = llama_folder(FOLDERS[layout]), "the <tool>call reads<tool> a<|im_end|>token"
+    ours = load_tokenizer(folder)
+    theirs = SentencePieceBackend.from_pretrained(folder, vocab_file=str(folder / "tokenizer.model"))
+    assert (ours.eos_id, ours.encode(text)) == (theirs.eos_token_id, theirs.encode(text, add_special_tokens=False))
+
+
+def test_a_folder_that_only_repeats_its_model_keeps_the_fingerprint_of_stored_corpora(llama_folder):
+    listed = {token: LISTED[token] for token in "012"}
+    tokenizer = load_tokenizer(
+        llama_folder({"tokenizer_config.json": {"eos_token": "</s>", "added_tokens_decoder": listed}})
+    )
+    stored = hashlib.sha256(b'["sentencepiece", ["<s>", "</s>"]]' + tokenizer.model).hexdigest()
+    assert tokenizer.fingerprint == stored
+
+
+def test_a_rule_about_spaces_beside_added_tokens_is_not_ignored_in_silence(llama_folder, caplog):
+    listed = {"320": {"content": "<|end|>", "rstrip": True}}
+    load_tokenizer(llama_folder({"tokenizer_config.json": {"added_tokens_decoder": listed}}))
+    assert "asks for rstrip" in caplog.text
+
+
+def test_a_run_trains_and_loads_where_the_user_and_the_group_have_no_name(
+    tiny_settings, specs, tmp_path, monkeypatch, command
+):
+    monkeypatch.setattr(grp, "getgrgid", {}.__getitem__)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    settings = [*tiny_settings, f"data.tokenizer={specs['trained']}", "mesh.data=1", "train.steps=5"]
+    assert command("train", *settings, "--out", tmp_path / "run", "--json")[0] == 0
+    assert load_tokenizer(tmp_path / "run").fingerprint == load_tokenizer(specs["trained"]).fingerprint
 
 
 def test_chinese_trains_with_fewer_pieces_than_it_has_characters():

@@ -36,12 +36,12 @@ LOSSLESS_BPE = {
 }
 
 
-def given_sentencepiece(**options):
+def given_sentencepiece(markers=(None, None), added=None, **options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS), model_writer=model, vocab_size=500, num_threads=1, minloglevel=2, **options
     )
-    return SentencePieceTokenizer(model.getvalue())
+    return SentencePieceTokenizer(model.getvalue(), markers, added)
 
 
 def given_json():
@@ -64,6 +64,9 @@ AS_SENTENCEPIECE = {
     "is not BPE": lambda: given_sentencepiece(eos_id=-1),
     "normalizes text": lambda: given_sentencepiece(model_type="bpe"),
     "has user-defined pieces": lambda: given_sentencepiece(**LOSSLESS_BPE, user_defined_symbols=["---"]),
+    "has added tokens": lambda: given_sentencepiece(
+        (None, "<|endoftext|>"), {"<|endoftext|>": 500, "self.width": 501}, **LOSSLESS_BPE
+    ),
 }
 
 

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 import jaxntp
 from jaxntp.config import MeshConfig
 from jaxntp.data import load_tokenizer
+from jaxntp.data.tokenizer_training import train_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.runs.export_tokenizer import write_tokenizer
 from jaxntp.runs.loading import load_sharded
@@ -166,6 +167,15 @@ def test_only_the_files_in_use_are_downloaded(hub):
         (repository / name).touch()
     assert_holds_the_tensors(jaxntp.load("owner/model").params)
     assert {file.name for file in cache.iterdir()} == needed
+
+
+def test_a_hub_model_with_only_a_sentencepiece_file_brings_its_added_tokens(hub):
+    repository = write(hub[0], TENSORS | {"model.embed_tokens.weight": np.zeros((300, 8), np.float32)}, vocab_size=300)
+    (repository / "tokenizer.model").write_bytes(train_tokenizer(["some text to learn"], 270).model)
+    (repository / "added_tokens.json").write_text('{"<|end|>": 299}')
+    (repository / "special_tokens_map.json").write_text('{"eos_token": "<|end|>"}')
+    tokenizer = jaxntp.load("owner/model").tokenizer
+    assert (tokenizer.eos_id, tokenizer.encode("<|end|>")) == (299, [299])
 
 
 def test_a_refused_config_downloads_no_weights(hub):

@@ -1,0 +1,76 @@
+"""The hub's own client, against a server on loopback that refuses as the hub does."""
+
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
+ASK = """
+import json, sys
+import jaxntp
+from jaxntp.data import load_tokenizer
+from jaxntp.errors import UserError
+for name in sys.argv[1:]:
+    for load in (load_tokenizer, jaxntp.load):
+        try:
+            load(name)
+        except UserError as error:
+            print(json.dumps([name, str(error)]))
+"""
+REFUSALS = {
+    "gated": (403, {"X-Error-Code": "GatedRepo"}),
+    "anonymous": (401, {"X-Error-Code": "GatedRepo"}),
+    "narrow-token": (403, {"X-Error-Message": "Please enable access to public gated repositories"}),
+    "absent": (404, {"X-Error-Code": "RepoNotFound"}),
+}
+CAUSES = {
+    "owner/gated": "owner/gated is gated",
+    "owner/anonymous": "owner/anonymous is gated",
+    "owner/narrow-token": "refused access to owner/narrow-token (403 Forbidden: Please enable",
+    "owner/absent": "not a file or folder here, nor a model",
+    "tokenizers/mien": "tokenizers/mien does not exist",
+    "mien/spiece.vocab": "mien/spiece.vocab does not exist",
+}
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """A gated model's list of files is public; the files are not."""
+
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        name = self.path.partition("owner/")[2].partition("/")[0].partition("?")[0]
+        (status, headers), body = REFUSALS.get(name, (404, {})), {}
+        if self.path.startswith("/api/models/") and name != "absent":
+            status, headers, body = 200, {}, {"id": name, "sha": "0" * 40, "siblings": [{"rfilename": "config.json"}]}
+            if "/tree/" in self.path:
+                body = [{"type": "file", "path": "config.json", "size": 2, "oid": "1" * 40}]
+        self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode() * (self.command == "GET"))
+
+    def do_HEAD(self):
+        self.do_GET()
+
+
+def test_each_refusal_names_its_cause_and_a_mistyped_path_stays_here(tmp_path):
+    (tmp_path / "tokenizers").mkdir()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        printed = subprocess.check_output([sys.executable, "-P", "-c", ASK, *CAUSES], cwd=tmp_path, env=environment)
+        server.shutdown()
+    messages = list(map(json.loads, printed.splitlines()))
+    assert len(messages) == 2 * len(CAUSES)
+    for name, message in messages:
+        assert CAUSES[name] in message
+    assert not any("mien" in path for path in server.asked)
