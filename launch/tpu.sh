@@ -104,7 +104,7 @@ look_again() {
 }
 
 request_slice() {
-  local version answer
+  local version answer was_ours=$ours
   version=$(runtime)
   local command=(gcloud compute tpus queued-resources create "$name" "${where[@]}" "--node-id=$name"
     "--accelerator-type=$type" "--runtime-version=$version" ${create_flags[@]+"${create_flags[@]}"})
@@ -119,7 +119,7 @@ request_slice() {
   say "asking for $name"
   answer=$("${command[@]}" 2>&1) && return
   say "$answer"
-  if [[ $answer =~ ALREADY_EXISTS|already\ exists ]]; then
+  if ! $was_ours && [[ $answer =~ ALREADY_EXISTS|already\ exists ]]; then
     ours=false
     fail "Something else has the name $name. Choose another, or run this again to use that slice."
   fi
@@ -241,9 +241,10 @@ install_on_workers() {
 
 # Every way out comes through here, and no second signal or failure may cut it short.
 leave() {
-  local status=$?
-  set +e
+  local status=$1
   trap '' HUP INT QUIT TERM PIPE
+  trap - EXIT
+  set +e
   [[ -z $child ]] || kill "$child" 2>/dev/null
   if $started && { $ours || ((status == 130)); }; then
     say "stopping the command on $name"
@@ -308,11 +309,11 @@ elif ((${#words[@]})); then
 fi
 need gcloud "Install the Google Cloud CLI and run: gcloud init"
 
-trap leave EXIT
-trap 'exit 129' HUP
-trap 'exit 130' INT
-trap 'exit 131' QUIT
-trap 'exit 143' TERM
+trap 'leave $?' EXIT
+trap 'leave 129' HUP
+trap 'leave 130' INT
+trap 'leave 131' QUIT
+trap 'leave 143' TERM
 
 case $action in
   create)

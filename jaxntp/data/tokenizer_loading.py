@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+from collections.abc import Container
 from typing import Any
 
 from etils import epath
@@ -95,7 +96,7 @@ def _added_tokens(folder: epath.Path) -> dict[str, int]:
     return {token["content"]: int(number) for number, token in listed.items()}
 
 
-def _warn_of_spacing(folder: epath.Path, added: dict[str, int]) -> None:
+def _warn_of_spacing(folder: epath.Path, added: Container[str]) -> None:
     settings = _settings(folder / "tokenizer_config.json")
     tokens = [token for token in settings.get("added_tokens_decoder", {}).values() if token["content"] in added]
     rules = [rule for rule in ("lstrip", "rstrip", "single_word") if any(token.get(rule) for token in tokens)]

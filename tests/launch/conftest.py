@@ -10,7 +10,6 @@ import pytest
 
 HERE = Path(__file__).parent
 LAUNCH = HERE.parents[1] / "launch"
-ENDINGS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
 class Sandbox:
@@ -34,14 +33,13 @@ class Sandbox:
     def start(self, script, *words, **environment):
         """In a process group of its own, like a command typed at a terminal."""
         return subprocess.Popen(
-            [LAUNCH / script, *words],
+            ["env", "--default-signal", LAUNCH / script, *words],
             cwd=self.folder,
             env=self.environment | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in ENDINGS],
         )
 
     def finish(self, process):

@@ -1,7 +1,9 @@
+import itertools
 import os
 import signal
 import subprocess
 import tarfile
+import time
 
 import pytest
 
@@ -182,6 +184,18 @@ def test_a_signal_makes_the_command_save_and_deletes_the_slice_with_nobody_readi
     send(process.pid, number)
     assert (process.wait(120), exists(sandbox)) == (128 + number, False)
     assert sandbox.calls("signal") == [["INT"]] * 2
+
+
+def test_a_burst_of_signals_does_not_cut_the_deletion_short(sandbox):
+    process = idling(sandbox)
+    for number in itertools.cycle([signal.SIGHUP, signal.SIGTERM, signal.SIGINT]):
+        os.killpg(process.pid, number)
+        time.sleep(0.001)
+        if process.poll() is not None:
+            break
+    (sandbox.folder / "finish").touch()
+    sandbox.finish(process)
+    assert not exists(sandbox)
 
 
 def test_a_closed_pipe_leaves_no_slice(sandbox):
