@@ -91,8 +91,9 @@ def spectral_norm(leaf: Tensor) -> Array:
     matrices = leaf.matrices()
     if min(matrices.shape[-2:]) <= 1:
         return frobenius_norm(leaf)
+    scale = _scale(matrices, (-2, -1))
     with jax.default_matmul_precision("highest"):
-        return jnp.linalg.svd(matrices, compute_uv=False).max(-1)
+        return jnp.linalg.svd(matrices * scale, compute_uv=False).max(-1) / scale[..., 0, 0]
 
 
 def stable_rank(frobenius: Array, spectral: Array) -> Array:
@@ -101,8 +102,17 @@ def stable_rank(frobenius: Array, spectral: Array) -> Array:
 
 def _length(x: Array, axes: int | tuple[int, ...]) -> Array:
     """The Euclidean norm, with gradient 0 rather than NaN at zero, so that it can serve as a penalty."""
+    scale = _scale(x, axes)
+    x = x * scale
     squares = (x * x.conj()).real.sum(axes)
-    return jnp.where(squares == 0, 0, jnp.sqrt(_nonzero(squares)))
+    return jnp.where(squares == 0, 0, jnp.sqrt(_nonzero(squares))) / scale.squeeze(axes)
+
+
+def _scale(x: Array, axes: int | tuple[int, ...]) -> Array:
+    """A power of 2 that brings the largest entry near 1. Float32 cannot hold the square of 1e20, or of 1e-25."""
+    largest = jnp.abs(jax.lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
+    limit = jnp.finfo(largest.dtype).maxexp - 8
+    return jnp.ldexp(jnp.ones_like(largest), -jnp.frexp(largest)[1].clip(-limit, limit))
 
 
 def _nonzero(x: Array) -> Array:

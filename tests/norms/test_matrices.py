@@ -119,3 +119,19 @@ def test_a_zero_or_nan_matrix_does_not_cost_power_iteration_its_vector(fill):
 def test_options_that_do_not_fit_are_refused(options, message):
     with pytest.raises(UserError, match=message):
         norms.frobenius_norms({"layers": {"w": MATRIX}}, **options)
+
+
+@pytest.mark.parametrize("size", [1e-35, 1e-25, 1.0, 1e20, 1e36])
+def test_norms_of_weights_that_have_vanished_or_exploded_match_float64_numpy(size):
+    stack = (np.random.default_rng(0).random((2, 5, 3)) * [[[size]], [[1.0]]]).astype(np.float32)
+    frobenius, spectral = (np.linalg.norm(stack.astype(np.float64), kind, (1, 2)) for kind in ("fro", 2))
+    tracked = norms.read_norms(norms.track_norms(stacked=1).init(stack))
+    for found, expected in [
+        (norms.frobenius_norms(stack, stacked=1), frobenius),
+        (norms.spectral_norms(stack, stacked=1), spectral),
+        (norms.stable_ranks(stack, stacked=1), (frobenius / spectral) ** 2),
+        (norms.distances(2 * stack, stack, stacked=1), frobenius),
+        (tracked["spectral_estimate"], spectral),
+        (tracked["stable_rank_estimate"], (frobenius / spectral) ** 2),
+    ]:
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
