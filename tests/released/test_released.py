@@ -1,0 +1,108 @@
+"""What a release offered still works, and what it stored still opens with the same numbers. See record.py."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import jax
+import pytest
+
+from jaxntp.runs.metrics import read_metrics
+from tests.released.record import interface
+
+RELEASES = sorted(Path(__file__).parent.glob("*.json"))
+each_release = {"params": RELEASES, "ids": [release.stem for release in RELEASES]}
+
+
+@pytest.fixture(scope="module", **each_release)
+def interfaces(request):
+    return json.loads(request.param.read_text()), interface()
+
+
+@pytest.fixture(**each_release)
+def printed(request, tmp_path, monkeypatch):
+    """Unpack the release's folders into the working directory. Gives what its commands printed."""
+    with tarfile.open(request.param.with_suffix(".tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("printed.json").read_text())
+
+
+@pytest.fixture
+def result(command):
+    def run(*words):
+        status, out, err = command(*words, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    return run
+
+
+def assert_holds(found, released):
+    """Every released entry is there, to the rounding of float32. More may have been added."""
+    found = dict(jax.tree.leaves_with_path(found))
+    for path, value in jax.tree.leaves_with_path(released):
+        assert found[path] == (pytest.approx(value, rel=1e-5, abs=1e-6) if isinstance(value, float) else value), path
+
+
+def test_every_public_name_takes_the_same_arguments_and_new_ones_are_optional(interfaces):
+    released, today = (each["names"] for each in interfaces)
+    for name, parameters in released.items():
+        assert [each for each in parameters if each not in today[name]] == [], name
+        positional = [each for each in parameters if each[1].startswith("POSITIONAL")]
+        assert today[name][: len(positional)] == positional, name
+        assert all(len(each) == 3 or "VAR_" in each[1] or each in parameters for each in today[name]), name
+
+
+def test_every_flag_keeps_its_default_and_its_choices(interfaces):
+    released, today = (each["commands"] for each in interfaces)
+    for name, flags in released.items():
+        for flag, before in flags.items():
+            assert today[name][flag]["default"] == before["default"], (name, flag)
+            assert set(today[name][flag]["choices"]) >= set(before["choices"]), (name, flag)
+
+
+def test_every_key_keeps_its_default_and_its_value_in_each_preset(interfaces):
+    released, today = (each["configs"] for each in interfaces)
+    for preset, settings in released.items():
+        assert {key: today[preset][key] for key in settings} == settings, preset
+
+
+def test_a_finished_run_and_a_prepared_corpus_give_the_same_losses(printed, result):
+    assert_holds(result("eval", "finished", "--data", "corpus.jsonl", "--lengths", "8,16"), printed["eval"])
+    assert_holds(result("eval", "finished", "--data", "prepared"), printed["eval_prepared"])
+    assert result("train", "--data", "corpus.jsonl", *printed["settings"], "--out", "finished") == printed["train"]
+
+
+def test_preparing_again_gives_the_same_tokens(printed, result):
+    again = result("prepare", "corpus.jsonl", "--tokenizer", "finished/tokenizer.model", "--out", "again")
+    assert_holds(again, printed["prepare"])
+
+
+def test_a_stopped_run_resumes_to_the_finished_ones_metrics(printed, result):
+    assert len(list(read_metrics(Path("stopped")))) < 8
+    summary = result("train", "--data", "corpus.jsonl", *printed["settings"], "--out", "stopped")
+    assert_holds(
+        summary, {key: printed["train"][key] for key in printed["train"].keys() - {"versions", "tokens_per_second"}}
+    )
+    assert_holds(*(list(read_metrics(Path(run))) for run in ("stopped", "finished")))
+
+
+def test_a_certificate_verifies_away_from_its_run(printed, result):
+    pytest.importorskip("constriction")
+    shutil.move("finished/certificate", "bundle")
+    verified = result("certify", "bundle", "--verify", "--data", "corpus.jsonl")
+    assert verified["verified"]
+    assert_holds(verified["bounds"], printed["certify"]["bounds"])
+
+
+@pytest.mark.slow
+def test_a_sweep_is_reported_with_its_losses_and_its_other_blocks_load(printed, command, result):
+    assert command("report", "sweep")[0] == 0
+    tables = "".join(file.read_text() for file in Path("sweep/report").glob("*.csv"))
+    for cell in printed["sweep"]["cells"]:
+        run = Path("sweep", cell["folder"])
+        scores = json.loads((run / "scores.json").read_text())["results"]
+        assert str(scores[0]["perplexity"])[:10] in tables
+        assert_holds(result("eval", run, "--data", "corpus.jsonl", "--lengths", "8,16")["results"], scores)
