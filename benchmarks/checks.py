@@ -14,7 +14,8 @@ import numpy as np
 import sentencepiece
 from etils import epath
 
-from benchmarks.ours import default_step, whole_rows
+from benchmarks.ours import default_step
+from jaxntp.batch import whole_rows
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.errors import UserError
 from jaxntp.kernels import choose_attention

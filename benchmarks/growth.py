@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from benchmarks.cases import MINI_7, ROWS, case
-from benchmarks.ours import default_step, whole_rows
+from benchmarks.ours import default_step
+from jaxntp.batch import whole_rows
 from jaxntp.cli.devices import keep_compiled_programs
 from jaxntp.config import Config
 from jaxntp.training.mesh import build_mesh, place_batch

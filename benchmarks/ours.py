@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from benchmarks.attention import random_inputs
 from benchmarks.cases import ROWS
 from benchmarks.racing import Work
-from jaxntp.batch import Batch
+from jaxntp.batch import Batch, whole_rows
 from jaxntp.config import Config
 from jaxntp.kernels import flash_attention
 from jaxntp.model.huggingface_config import to_settings
@@ -35,14 +35,6 @@ def default_step(config: Config) -> tuple[jax.stages.Wrapped, Mesh]:
     mesh = build_mesh(config.mesh, config.model)
     execution = choose_execution(config.model, config.data.seq_len, mesh)
     return make_step(config, execution, microbatch=choose_microbatch(config, execution), rows=ROWS), mesh
-
-
-def whole_rows(ids: np.ndarray) -> Batch:
-    """A document a row, from ids of shape (rows, length + 1)."""
-    ones = np.ones_like(ids[:, 1:])
-    positions = ones.cumsum(1, np.int32) - 1
-    weights = ones.astype(np.float32)
-    return Batch(inputs=ids[:, :-1], targets=ids[:, 1:], segment_ids=ones, positions=positions, weights=weights)
 
 
 def describe_for_peer(config: Config, file: Path) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypedDict
 
+import numpy as np
+
 
 class Batch(TypedDict):
     """Every entry is a NumPy or JAX array of shape (rows, length)."""
@@ -18,3 +20,11 @@ class Batch(TypedDict):
     """int32, from 0 in each segment."""
     weights: Any
     """float32 loss weight of each target. 0 on padding."""
+
+
+def whole_rows(ids: np.ndarray) -> Batch:
+    """A document a row, from ids of shape (rows, length + 1)."""
+    ones = np.ones_like(ids[:, 1:])
+    positions = ones.cumsum(1, np.int32) - 1
+    weights = ones.astype(np.float32)
+    return Batch(inputs=ids[:, :-1], targets=ids[:, 1:], segment_ids=ones, positions=positions, weights=weights)

@@ -23,6 +23,7 @@ COMMANDS = {
     "report": "write the HTML page of a run or a sweep",
     "export": "write a run in Hugging Face's format",
     "plan": "compile a run for hardware that you do not have yet",
+    "doctor": "check this machine: devices, kernels and a few timed steps",
     "capacity": "bracket the VC dimension of a hard-attention transformer",
     "shatter": "build Yang et al.'s constructions and check their labelings",
     "experiments": "run the chain-of-thought sample-complexity experiments",

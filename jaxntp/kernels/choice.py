@@ -70,8 +70,7 @@ def choose_attention(
     elif keep is not None and keep in names and trials([keep])[keep].fault is None:
         choice = Choice(keep, "this run has used it so far, and it matches the reference")
     else:
-        # Plain XLA goes first: a kernel that faults takes the device's context with it.
-        choice = fastest(requested, trials(sorted(names, key=lambda name: name != "blocked")), device)
+        choice = _fastest(requested, trials(names), device)
     logger.info("Attention runs on %s, because %s.", *choice)
     return choice
 
@@ -88,7 +87,7 @@ def worst_of(by_host: list[dict[str, Any]]) -> dict[str, Trial]:
     }
 
 
-def fastest(requested: str, trials: dict[str, Trial], device: Any) -> Choice:
+def _fastest(requested: str, trials: dict[str, Trial], device: Any) -> Choice:
     """A tile too large for a chip is no cause for a warning. Wrong numbers are, and so is losing every kernel."""
     kind = device.device_kind
     seconds = {name: trial.seconds for name, trial in trials.items() if trial.seconds is not None}

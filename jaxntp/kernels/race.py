@@ -68,7 +68,8 @@ def _trials(names: Sequence[str], shape: Shape) -> dict[str, Trial]:
     problem = check.random_problem(shape)
     expected = check.expected_parts(*problem)
     trials, calls = {}, {}
-    for name in names:
+    # Plain XLA goes first: a kernel that faults takes the device's context with it.
+    for name in sorted(names, key=lambda name: name != "blocked"):
         _log.info("checking and timing the attention of %s", name)
         program = jax.jit(functools.partial(check.both_ways, functools.partial(implementations.run, name)))
         calls[name] = functools.partial(program, *problem)

@@ -1,0 +1,151 @@
+"""Examine a machine: its devices, every kernel against the reference, and a few train steps. Every host calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+import jaxntp
+from jaxntp import hosts
+from jaxntp.analysis import installation
+from jaxntp.batch import Batch, whole_rows
+from jaxntp.config import Config, DataConfig, ModelConfig, TrainConfig
+from jaxntp.errors import UserError
+from jaxntp.kernels.candidates import candidates
+from jaxntp.kernels.choice import worst_of
+from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.race import race
+from jaxntp.model.cost import flops_per_token
+from jaxntp.model.decoder import count_params
+from jaxntp.training.accelerators import peak_flops
+from jaxntp.training.attention import training_execution, training_shape
+from jaxntp.training.hardware import check_batch, choose_microbatch
+from jaxntp.training.loop import run_steps
+from jaxntp.training.mesh import build_mesh, host_rows, place_batch
+from jaxntp.training.step import init_state, make_step
+
+_log = logging.getLogger(__name__)
+_ROWS = 2**30
+"""Stands in for the corpus's size, which changes no timing."""
+_STEPS, _SECONDS = 30, 10.0
+"""Training stops at whichever comes first, not counting the step that compiles."""
+
+SMALL = Config(
+    ModelConfig(layers=6, heads=4, width=128, vocab_size=6400), DataConfig(seq_len=512), TrainConfig(batch_size=8)
+)
+"""For a CPU: the shape of miniNTP-7."""
+
+
+def examine(config: Config | None = None) -> dict[str, Any]:
+    """What was found, as far as the machine allowed. `problems` has a cause and a remedy in each entry.
+
+    With no `config`, the model is GPT-2 124M on 16 rows of 1,024 for each accelerator, or `SMALL` on a CPU.
+    """
+    report: dict[str, Any] = {"versions": installation.versions(), "devices": None, "attention": None, "steps": None}
+    problems: list[str] = []
+    try:
+        device = jax.local_devices()[0]
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if it skips every platform that it was given
+        device = None
+        cause = " ".join(str(error).split())[:300] or "it finds none of JAX_PLATFORMS"
+        problems.append(f"JAX does not start ({cause}). Unset JAX_PLATFORMS, or install that platform's plugin.")
+    if (device is None or device.platform == "cpu") and (remedy := installation.unused_gpu(report["versions"])):
+        problems.append(remedy)
+    if device is not None:
+        report["devices"] = {
+            "platform": device.platform,
+            "kind": device.device_kind,
+            "count": jax.device_count(),
+            "hosts": jax.process_count(),
+            "memory_bytes": (device.memory_stats() or {}).get("bytes_limit"),
+        }
+        config = (config or _default_config(device)).resolved(_ROWS)
+        mesh = build_mesh(config.mesh, config.model)
+        check_batch(config, mesh)
+        report["attention"] = _kernels(training_shape(config, mesh), device, problems)
+        try:
+            report["steps"] = _steps(config, mesh)
+        except UserError as error:
+            problems.append(str(error))
+        problems = list(dict.fromkeys(problem for each in hosts.gather(problems) for problem in each))
+    return {"healthy": not problems, "problems": problems, **report}
+
+
+def _default_config(device: Any) -> Config:
+    if device.platform == "cpu":
+        return dataclasses.replace(SMALL, train=TrainConfig(batch_size=int(np.lcm(8, jax.device_count()))))
+    model = ModelConfig("gpt2", layers=12, heads=12, width=768, vocab_size=50_257)
+    return Config(model, DataConfig(seq_len=1024), TrainConfig(batch_size=16 * jax.device_count(), learning_rate=6e-4))
+
+
+def _kernels(shape: Shape, device: Any, problems: list[str]) -> dict[str, Any]:
+    """Tried afresh, which also replaces what `auto` remembers of this shape. A CPU interprets what it can."""
+    names, left_out = candidates("auto", shape, device, max_logit=False)
+    for back_end in ("tpu", "triton") if device.platform == "cpu" else ():
+        more, causes = candidates(back_end, shape, device, max_logit=False)
+        names, left_out = names + more, left_out | causes
+    trials = worst_of(hosts.gather(race(names, shape, device, afresh=True)))
+    ours = [name for name in trials if ":" in name]
+    none_runs = all(trials[name].fault for name in ours)
+    problems += [
+        f"The attention of {name} was rejected, because {trial.fault}. Runs go on without it. Please report this."
+        for name, trial in trials.items()
+        if trial.wrong or (trial.fault and (name == "blocked" or (name in ours and none_runs)))
+    ]
+    ranked = sorted(trials.items(), key=lambda entry: entry[1].seconds or np.inf)
+    return {
+        "shape": shape._asdict(),
+        "trials": [
+            {"name": name, "milliseconds": trial.seconds and 1000 * trial.seconds, "fault": trial.fault}
+            for name, trial in ranked
+        ],
+        "left_out": left_out,
+    }
+
+
+def _steps(config: Config, mesh: Mesh) -> dict[str, Any]:
+    """The step and loop of `train`, on the bytes of this package's source. A row is one document, as MFU assumes."""
+    text = np.frombuffer(b"".join(map(Path.read_bytes, sorted(Path(jaxntp.__file__).parent.rglob("*.py")))), np.uint8)
+    length, size = config.data.seq_len, config.train.batch_size
+    own, execution = host_rows(mesh, size), training_execution(config, mesh)
+    microbatch = hosts.gather(choose_microbatch(config, execution))[0]
+
+    def batch_at(step: int) -> Batch:
+        starts = np.random.default_rng(step).integers(len(text), size=size)[own]
+        ids = text.take(starts[:, None] + np.arange(length + 1), mode="wrap").astype(np.int32)
+        return place_batch(whole_rows(ids % config.model.vocabulary), mesh)
+
+    _log.info("compiling the train step")
+    began, recorded = time.perf_counter(), []
+    run_steps(
+        make_step(config, execution, microbatch=microbatch, rows=_ROWS),
+        init_state(config, mesh),
+        batch_at,
+        dataclasses.replace(config.train, steps=_STEPS, eval_every=0, save_every=0, save_minutes=0),
+        record=lambda row, rate: recorded.append((time.perf_counter(), row["train/loss"], rate)),
+        evaluate=lambda state, last: {},
+        save=lambda state: None,
+        should_stop=lambda: bool(recorded) and time.perf_counter() - recorded[0][0] > _SECONDS,
+    )
+    (compiled, first_loss, _), (_, last_loss, rate) = recorded[0], recorded[-1]
+    peak = peak_flops(mesh.local_devices[0].device_kind)
+    return {
+        "block": config.model.block,
+        "parameters": count_params(config.model),
+        "batch_size": size,
+        "seq_len": length,
+        "kernel": execution.attention,
+        "steps": len(recorded),
+        "first_step_seconds": compiled - began,
+        "first_loss": first_loss,
+        "last_loss": last_loss,
+        "tokens_per_second": rate,
+        "mfu": peak and rate * flops_per_token(config.model, length) / (peak * mesh.size),
+    }

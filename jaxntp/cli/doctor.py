@@ -1,0 +1,81 @@
+"""Check this machine: versions, devices, every attention kernel against the reference, and a few timed steps.
+
+The exit status is 1 if there is a problem.
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from jaxntp.cli.devices import add_cluster_flags, join_hosts, keep_compiled_programs
+from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
+from jaxntp.config.loading import load_config, split_words
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="SETTING",
+        help="as for train, to try your own model (default: GPT-2 124M, or a small model on a CPU)",
+    )
+    add_json_flag(parser)
+    add_cluster_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(*split_words(args.words)) if args.words else None
+
+    from jaxntp import hosts
+    from jaxntp.analysis.doctor import SMALL, examine
+    from jaxntp.training.cores import use_cores
+
+    join_hosts(args)
+    use_cores(config or SMALL)
+    keep_compiled_programs()
+    report = examine(config)
+    if report["devices"] is None or hosts.is_first():
+        (print_json if args.json else _print_report)(report)
+    return 0 if report["healthy"] else 1
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    print_table(("package", "version"), report["versions"].items())
+    if devices := report["devices"]:
+        memory = f", each with {devices['memory_bytes'] / 2**30:.1f} GiB for JAX" if devices["memory_bytes"] else ""
+        hosts = f" on {devices['hosts']} hosts" * (devices["hosts"] > 1)
+        stdout.print(f"Devices: {devices['count']} x {devices['kind']}{hosts}{memory}\n")
+        _print_attention(report["attention"], interpreted=devices["platform"] == "cpu")
+    if steps := report["steps"]:
+        mfu = "unknown for this device" if steps["mfu"] is None else f"{steps['mfu']:.1%}"
+        print_table(
+            ("training", f"{steps['block']}, {steps['parameters']:,} parameters"),
+            [
+                ("batch", f"{steps['batch_size']:,} rows of {steps['seq_len']:,}"),
+                ("attention", steps["kernel"]),
+                ("first step, with compiling", f"{steps['first_step_seconds']:.1f} s"),
+                (f"loss over {steps['steps']} steps", f"{steps['first_loss']:.3f} to {steps['last_loss']:.3f}"),
+                ("tokens/s", f"{steps['tokens_per_second']:,.0f}"),
+                ("MFU", mfu),
+            ],
+        )
+    for problem in report["problems"]:
+        stdout.print(f"Problem: {problem}", style="bold red")
+    if report["healthy"]:
+        stdout.print("No problem found.", style="bold")
+
+
+def _print_attention(attention: dict[str, Any], *, interpreted: bool) -> None:
+    shape = "Attention on {rows} x {length:,} tokens, {heads} heads of {head_dim}, {dtype}".format(**attention["shape"])
+    stdout.print(shape + " (a CPU only interprets kernels)" * interpreted)
+    print_table(
+        ("implementation", "against the reference", "forward and backward, ms"),
+        [
+            (name, "rejected", "") if fault else (name, "matches", f"{milliseconds:,.2f}")
+            for name, milliseconds, fault in map(dict.values, attention["trials"])
+        ],
+    )
+    causes = attention["left_out"] | {trial["name"]: trial["fault"] for trial in attention["trials"] if trial["fault"]}
+    for name, cause in causes.items():
+        stdout.print(f"{name} is out, because {cause}.")

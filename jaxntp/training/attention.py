@@ -1,0 +1,77 @@
+"""The attention kernel of a model on a mesh, and a run's record of it. Every host calls, and all get one answer."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxntp import hosts
+from jaxntp.config import Config, ModelConfig
+from jaxntp.config.loading import FORMAT_VERSION
+from jaxntp.kernels import choose_attention
+from jaxntp.kernels.passes import Shape
+from jaxntp.model.execution import Execution
+from jaxntp.runs.folder import RunFolder
+from jaxntp.training.hardware import choose_dtype, choose_microbatch, rows_per_pass
+
+RECORD = "attention.json"
+
+
+def choose_execution(model: ModelConfig, length: int, mesh: Mesh) -> Execution:
+    """For scoring rows of `length` tokens."""
+    execution = _untuned(model, mesh)
+    return _tuned(execution, _shape(model, length, execution, rows_per_pass(model, length, execution)))
+
+
+def training_execution(config: Config, mesh: Mesh, run: RunFolder | None = None, *, check: bool = True) -> Execution:
+    """Kernels round differently, so a `run` keeps its own while `model.attention` and the kind of device stay the same.
+
+    With `check=False` nothing is run, for devices that are only described.
+    """
+    execution, keep = _untuned(config.model, mesh), None
+    if run is not None:
+        record = hosts.gather(hosts.together(lambda: _read_record(run) if hosts.is_first() else {}))[0]
+        keep = record.get("kernel") if _circumstances(config, mesh).items() <= record.items() else None
+    shape = training_shape(config, mesh) if check else _shape(config.model, config.data.seq_len, execution, 1)
+    return _tuned(execution, shape, check=check, keep=keep, max_logit=config.train.track_norms)
+
+
+def training_shape(config: Config, mesh: Mesh) -> Shape:
+    """What a device attends to in one pass of the train step."""
+    execution = _untuned(config.model, mesh)
+    rows = hosts.gather(choose_microbatch(config, execution))[0] // execution.row_shards
+    return _shape(config.model, config.data.seq_len, execution, rows)
+
+
+def write_record(run: RunFolder, config: Config, execution: Execution) -> None:
+    assert execution.mesh is not None
+    if not run.is_finished():
+        record = {"format_version": FORMAT_VERSION, "kernel": execution.attention}
+        run.write_json(RECORD, record | _circumstances(config, execution.mesh))
+
+
+def _read_record(run: RunFolder) -> dict[str, Any]:
+    return run.read_versioned(RECORD, FORMAT_VERSION) if (run.path / RECORD).exists() else {}
+
+
+def _circumstances(config: Config, mesh: Mesh) -> dict[str, Any]:
+    return {"requested": config.model.attention, "device_kind": mesh.local_devices[0].device_kind}
+
+
+def _untuned(model: ModelConfig, mesh: Mesh) -> Execution:
+    return Execution(model.attention, choose_dtype(model, mesh.local_devices[0]), mesh)
+
+
+def _shape(model: ModelConfig, length: int, execution: Execution, rows: int) -> Shape:
+    assert execution.mesh is not None
+    heads, kv_heads = (count // execution.mesh.shape["tensor"] for count in (model.heads, model.key_heads))
+    return Shape(rows, length, heads, kv_heads, model.key_width, model.value_width, str(execution.dtype))
+
+
+def _tuned(execution: Execution, shape: Shape, **options: Any) -> Execution:
+    assert execution.mesh is not None
+    device = execution.mesh.local_devices[0]
+    choice = choose_attention(execution.attention, **shape._asdict(), device=device, gather=hosts.gather, **options)
+    return dataclasses.replace(execution, attention=choice.implementation)

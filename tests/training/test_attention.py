@@ -1,0 +1,98 @@
+"""A run through the check, the race and the interpreted kernel."""
+
+import json
+import signal
+import sysconfig
+
+import numpy as np
+import pytest
+
+from jaxntp.config.loading import load_config
+from jaxntp.kernels import choice
+from jaxntp.kernels.race import Trial
+from jaxntp.runs.folder import RunFolder
+from jaxntp.runs.metrics import read_metrics
+from jaxntp.training.attention import training_execution, write_record
+from jaxntp.training.mesh import build_mesh
+from jaxntp.training.run import Watcher, train
+
+REAL_TEXT = (
+    *(f"data.train={sysconfig.get_path('stdlib')}/s*.py", "data.tokenizer=bytes", "data.documents=paragraph"),
+    *("data.seq_len=256", "data.max_documents=300", "model.layers=1", "model.width=32", "model.heads=2"),
+    *("model.kv_heads=1", "train.steps=12", "train.warmup_steps=2", "train.batch_size=4", "train.eval_rows=4"),
+    "mesh.data=2",
+)
+
+
+@pytest.fixture
+def fastest(monkeypatch):
+    """Fix the outcome of the race. Gives the list of the fields that have raced."""
+    fields = []
+
+    def fix(winner):
+        def race(names, shape, device):
+            fields.append(names)
+            return {name: Trial(1.0 if name == winner else 2.0) for name in names}
+
+        monkeypatch.setattr(choice, "race", race)
+        return fields
+
+    return fix
+
+
+@pytest.mark.slow
+def test_training_on_real_text_through_the_raced_kernel_follows_the_reference(command, tmp_path):
+    status, out, err = command("train", *REAL_TEXT, "model.attention=pallas", "--out", tmp_path / "raced", "--json")
+    summary = json.loads(out)
+    assert status == 0 and "tpu:128 " in err and "tpu:256 " in err
+    assert summary["attention"] == "pallas" and f"runs on {summary['kernel']}, because it is the fastest" in err
+    train(load_config(None, [*REAL_TEXT, "model.attention=reference"]), tmp_path / "reference")
+    for name in ("train/loss", "norms/C"):
+        found, expected = ([row[name] for row in read_metrics(tmp_path / run)] for run in ("raced", "reference"))
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+    assert summary["test_loss"] < np.log(256) - 1
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_its_kernel_when_another_has_become_faster(fastest, tmp_path):
+    class Stopping(Watcher):
+        def stepped(self, row, tokens_per_second):
+            if row["step"] == 3:
+                signal.raise_signal(signal.SIGTERM)
+
+    config = load_config(None, [*REAL_TEXT, "model.attention=pallas"])
+    fastest("tpu:256")
+    assert train(config, tmp_path / "run", Stopping()).summary is None
+    fields = fastest("tpu:128")
+    assert train(config, tmp_path / "run").summary["kernel"] == "tpu:256"
+    assert fields[-1] == ["tpu:256"]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [({}, "tpu:256"), ({"device_kind": "TPU v4"}, "tpu:128"), ({"requested": "auto"}, "tpu:128")],
+)
+def test_the_record_holds_only_for_its_device_and_request(fastest, tmp_path, change, expected):
+    config, run = load_config(None, [*REAL_TEXT, "model.attention=pallas"]).resolved(10), RunFolder.at(tmp_path)
+    mesh = build_mesh(config.mesh, config.model)
+    fastest("tpu:256")
+    write_record(run, config, training_execution(config, mesh, run))
+    run.write_json("attention.json", run.read_json("attention.json") | change)
+    fastest("tpu:128")
+    assert training_execution(config, mesh, run).attention == expected
+
+
+@pytest.mark.parametrize(("tracked", "expected"), [("true", "blocked"), ("false", "cudnn")])
+def test_cudnn_is_offered_the_runs_own_shape_only_without_tracking(fastest, monkeypatch, tracked, expected):
+    shapes = []
+
+    def on_a_gpu(requested, shape, device, *, max_logit):
+        shapes.append(shape)
+        return ["blocked", *["cudnn"] * (not max_logit)], {}
+
+    monkeypatch.setattr(choice, "candidates", on_a_gpu)
+    fastest("cudnn")
+    settings = "mesh.tensor=2", "model.heads=8", "model.kv_heads=2", "train.batch_size=24", "train.microbatch_size=6"
+    config = load_config(None, [*REAL_TEXT, *settings, f"train.track_norms={tracked}"]).resolved(10)
+    assert training_execution(config, build_mesh(config.mesh, config.model)).attention == expected
+    assert shapes == [(3, 256, 4, 1, 4, 4, "float32")]
