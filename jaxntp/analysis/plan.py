@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxntp.analysis.plan_compiler import compile_step, described_devices
+from jaxntp.analysis.plan_compiler import compile_step, described_devices, lower_step
 from jaxntp.analysis.plan_targets import Target, has_compiler
 from jaxntp.config import Config
 from jaxntp.config.checks import require
@@ -17,7 +17,7 @@ from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
 from jaxntp.training.accelerators import ACCELERATORS
-from jaxntp.training.hardware import check_batch, choose_execution, choose_microbatch, estimate_memory
+from jaxntp.training.hardware import check_batch, choose_execution, choose_microbatch, estimate_memory, fit_to_step
 from jaxntp.training.mesh import abstract_mesh, build_mesh, host_rows
 from jaxntp.training.step import abstract_state
 
@@ -53,16 +53,18 @@ def make_plan(config: Config, target: Target) -> Plan:
     """`keep_compilers_offline` must have been called."""
     config = _resolved(config)
     model, compiling = config.model, has_compiler(target)
-    execution = _execution(config, target) if compiling else _assumed_execution(config, target)
+    execution = planned_execution(config, target) if compiling else _assumed_execution(config, target)
     mesh = execution.mesh
     assert mesh is not None
     microbatch = choose_microbatch(config, execution, target.memory)
     rows_per_device = microbatch // execution.row_shards
     if compiling:
         _log.info("compiling the train step for %s", target.name)
-        memory, refused, kernel_calls = compile_step(config, execution, microbatch=microbatch, rows=_ROWS)
+        lowered = lower_step(config, execution, microbatch=microbatch, rows=_ROWS, memory=target.memory)
+        memory, refused, kernel_calls = compile_step(lowered)
     else:
-        memory = estimate_memory(model, execution, rows_per_device * config.data.seq_len)
+        fitted = fit_to_step(config, execution, microbatch, target.memory)
+        memory = estimate_memory(model, fitted, rows_per_device * config.data.seq_len)
         refused, kernel_calls = False, None
     fits = not refused and memory <= target.memory
     leaves = jax.tree.leaves(abstract_state(config, mesh))
@@ -105,7 +107,7 @@ def _resolved(config: Config) -> Config:
     return resolved
 
 
-def _execution(config: Config, target: Target) -> Execution:
+def planned_execution(config: Config, target: Target) -> Execution:
     mesh = build_mesh(config.mesh, config.model, described_devices(target))
     check_batch(config, mesh)
     host_rows(mesh, config.train.batch_size)  # for its refusal of a mesh that splits hosts unevenly

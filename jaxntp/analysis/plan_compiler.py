@@ -57,21 +57,27 @@ def described_devices(target: Target) -> list[Any]:
     return topologies.get_topology_desc(f"{target.family}:{target.shape}", "tpu", **options).devices
 
 
-def compile_step(config: Config, execution: Execution, *, microbatch: int, rows: int) -> Compiled:
+def lower_step(config: Config, execution: Execution, *, microbatch: int, rows: int, memory: int) -> jax.stages.Lowered:
     assert execution.mesh is not None
     ids = jax.ShapeDtypeStruct((config.train.batch_size, config.data.seq_len), jnp.int32)
     batch = Batch(inputs=ids, targets=ids, segment_ids=ids, positions=ids, weights=ids.update(dtype=jnp.float32))
-    step = make_step(config, execution, microbatch=microbatch, rows=rows)
-    lowered = step.lower(abstract_state(config, execution.mesh), batch)
+    step = make_step(config, execution, microbatch=microbatch, rows=rows, memory=memory)
+    return step.lower(abstract_state(config, execution.mesh), batch)
+
+
+def compile_step(lowered: jax.stages.Lowered) -> Compiled:
     try:
         program = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         return read_refusal(str(error))
+    return Compiled(peak_memory(program), False, len(_KERNEL_CALL.findall(program.as_text() or "")))
+
+
+def peak_memory(program: jax.stages.Compiled) -> int:
     used: Any = program.memory_analysis()
     # The new state takes over the buffers of the old one, which is what `alias` counts.
     arrays = used.argument_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
-    memory = arrays + used.temp_size_in_bytes + used.generated_code_size_in_bytes
-    return Compiled(memory, False, len(_KERNEL_CALL.findall(program.as_text() or "")))
+    return arrays + used.temp_size_in_bytes + used.generated_code_size_in_bytes
 
 
 def read_refusal(message: str) -> Compiled:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 from typing import NamedTuple
 
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
 from jaxntp.training.accelerators import ACCELERATORS
+from jaxntp.training.compilers import is_installed
 
 
 class Target(NamedTuple):
@@ -52,7 +52,6 @@ _FAMILIES = {
     "v6e": _Family("TPU v6 lite", _FLAT, 0.76),
     "h100": _Family("NVIDIA H100 80GB HBM3", _NODES, 20.7),
 }
-_COMPILERS = {"tpu": {"libtpu"}, "cuda": {"jax-cuda12-pjrt", "jax-cuda13-pjrt"}}
 
 
 def find_target(name: str) -> Target:
@@ -70,8 +69,7 @@ def find_target(name: str) -> Target:
 
 
 def has_compiler(target: Target) -> bool:
-    """Told from the installed packages' names, so that nothing is loaded."""
-    return any(any(importlib.metadata.distributions(name=name)) for name in _COMPILERS[target.platform])
+    return is_installed(target.platform)
 
 
 def keep_compilers_offline() -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from jaxntp.analysis.plan_targets import Target, find_target, keep_compilers_offline
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stderr, stdout
 from jaxntp.config.loading import load_config, split_words
+from jaxntp.training.compilers import overlap_collectives
 
 if TYPE_CHECKING:
     from jaxntp.analysis.plan import Plan
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     keep_compilers_offline()
+    overlap_collectives()
     target, config = find_target(args.target), load_config(*split_words(args.words))
 
     from jaxntp.analysis.plan import make_plan

@@ -16,6 +16,7 @@ from jaxntp.cli.train import add_data_flag, data_override
 from jaxntp.config.checks import require
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.sweeps.design import Sweep, load_sweep, record_sweep
+from jaxntp.training.compilers import overlap_collectives
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     from jaxntp.training.cores import use_cores
     from jaxntp.training.inputs import with_absolute_paths
 
+    overlap_collectives()
     join_hosts(args)
     use_cores(*(cell.config for cell in sweep.cells))
     keep_compiled_programs()

@@ -14,6 +14,7 @@ from jaxntp.cli.devices import add_cluster_flags, join_hosts, keep_compiled_prog
 from jaxntp.cli.output import add_json_flag, print_json, print_table, printable, stderr, stdout
 from jaxntp.config.loading import load_config, split_words
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
+from jaxntp.training.compilers import overlap_collectives
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     from jaxntp.training.cores import use_cores
     from jaxntp.training.run import train
 
+    overlap_collectives()
     join_hosts(args)
     use_cores(config)
     keep_compiled_programs()
@@ -75,7 +77,7 @@ def _default_folder(source: str | None, overrides: list[str]) -> str:
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    train, test, norms = summary["train_loss"], summary["test_loss"], summary["norms"]
+    train, test = summary["train_loss"], summary["test_loss"]
     print_table(
         ("loss", "nats per token", "tokens scored"),
         [
@@ -85,6 +87,11 @@ def _print_summary(summary: dict[str, Any]) -> None:
             ("unigram model, test", f"{summary['unigram_loss']:.4f}", f"{summary['test_tokens']:,}"),
         ],
     )
+    if "norms" in summary:
+        _print_norms(summary["norms"])
+
+
+def _print_norms(norms: dict[str, Any]) -> None:
     layers = zip(norms["B"], norms["C"], norms["log_layer_factor"], strict=True)
     print_table(
         ("layer", "B (weight norm)", "C (largest logit)", "log10 factor"),

@@ -8,7 +8,7 @@ from typing import Literal
 from jaxntp.config.checks import require, require_positive
 
 DEFAULT_VOCAB_SIZE = 1024
-HOW_IT_RUNS = ("attention", "dtype", "remat", "train_embeddings")
+HOW_IT_RUNS = ("attention", "dtype", "remat", "unroll", "train_embeddings")
 """The keys that are no part of the architecture."""
 
 
@@ -47,7 +47,9 @@ class ModelConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Type of the matrix products; weights stay float32. `auto`: bfloat16 on accelerators that have it."""
     remat: bool = False
-    """Recompute each block in the backward pass instead of keeping its activations."""
+    """Recompute each block in the backward pass. Where memory allows, attention and the products are still kept."""
+    unroll: bool | None = None
+    """Compile the train step's layers one by one, not as a loop: slower to start, faster to run. Unset: if it pays."""
 
     def __post_init__(self) -> None:
         sizes = ("layers", "heads", "width", "vocab_size", "kv_heads", "head_dim", "mlp_width", "max_positions")

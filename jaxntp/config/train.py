@@ -40,6 +40,8 @@ class TrainConfig:
     """Seeds the initial weights and the order of rows."""
     init_from: str | None = None
     """A run, Hugging Face folder or hub id that gives the architecture, the tokenizer and the starting weights."""
+    track_norms: bool = True
+    """Record the weights' norms, the largest attention logits and the Lipschitz product at every step."""
     eval_every: int = 250
     """Steps between evaluations. 0: only at the end."""
     eval_rows: int = 256

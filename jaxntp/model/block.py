@@ -30,8 +30,7 @@ _ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "llama": lambda up, gate: jax.nn.silu(gate) * up,
     "gpt2": functools.partial(jax.nn.gelu, approximate=True),
 }
-_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
-"""For elementwise work, which costs less to do again in the backward pass than to store."""
+_READERS = {"attention": ("query", "key", "value"), "mlp": ("up", "gate")}
 
 
 def weight(module: nn.Module, name: str, initializer: nn.initializers.Initializer, /, **axes: int) -> Array:
@@ -55,7 +54,7 @@ class Norm(nn.Module):
         gain = 1.0 if block == "paper" else weight(self, "gain", nn.initializers.ones, channels=width)
         bias = weight(self, "bias", nn.initializers.zeros, channels=width) if block == "gpt2" else None
 
-        @_recomputed
+        @EXACT.recomputed
         def normalized(tokens: Float[Array, "tokens width"]) -> Array:
             if block != "llama":
                 tokens = tokens - tokens.mean(-1, keepdims=True)
@@ -70,17 +69,24 @@ class _Sublayer(nn.Module):
     config: ModelConfig
     execution: Execution
 
-    def read(self, x: Stream, *, bias: bool, **named: dict[str, int]) -> list[Array]:
-        """From the residual stream, through a matrix of each name, to that name's axes."""
+    def read(self, x: Stream, then: Callable[..., Any], *, bias: bool, **named: dict[str, int]) -> Any:
+        """From the residual stream, through a matrix of each name, to that name's axes.
+
+        The results go through `then`: elementwise work, which is cheaper to repeat in the backward pass than to store.
+        """
         width = self.config.width
         matrices = [weight(self, name, fan_in_normal(width), width=width, **axes) for name, axes in named.items()]
-        results = []
-        for (name, axes), y in zip(named.items(), self.execution.linears(x, matrices), strict=True):
-            y = y.reshape(*x.shape[:2], *axes.values())
-            results.append(
-                y + weight(self, f"{name}_bias", nn.initializers.zeros, **axes).astype(y.dtype) if bias else y
-            )
-        return results
+        biases = [weight(self, f"{name}_bias", nn.initializers.zeros, **axes) for name, axes in named.items() if bias]
+        products, parted = self.execution.linears(x, matrices)
+
+        def finish(products: list[Array]) -> Any:
+            results = parted(products)
+            if bias:  # added in float32, so that its gradient is summed in float32
+                results = [(y + each).astype(y.dtype) for y, each in zip(results, biases, strict=True)]
+            return then(*results)
+
+        # In a block that is recomputed as a whole, this is nowhere stored for the compiler to find.
+        return (EXACT if self.config.remat else self.execution).recomputed(finish)(products)
 
     def write(self, name: str, y: Array, **axes: int) -> Stream:
         """From `axes` back to the stream, starting small enough that its variance does not grow with depth."""
@@ -98,6 +104,7 @@ class Attention(_Sublayer):
         config = self.config
         q, k, v = self.read(
             x,
+            lambda *each: each,
             bias=config.has_qkv_bias,
             query={"heads": config.heads, "head_dim": config.key_width},
             key={"heads": config.key_heads, "head_dim": config.key_width},
@@ -114,8 +121,8 @@ class FeedForward(_Sublayer):
     def __call__(self, x: Stream) -> Stream:
         block, hidden = self.config.block, self.config.hidden_width
         names = ("up", "gate") if block == "llama" else ("up",)
-        inputs = self.read(x, bias=block == "gpt2", **{name: {"hidden": hidden} for name in names})
-        return self.write("down", _recomputed(_ACTIVATIONS[block])(*inputs), hidden=hidden)
+        y = self.read(x, _ACTIVATIONS[block], bias=block == "gpt2", **{name: {"hidden": hidden} for name in names})
+        return self.write("down", y, hidden=hidden)
 
 
 class Block(nn.Module):
@@ -139,3 +146,22 @@ class Block(nn.Module):
     @nn.nowrap
     def _norm(self, name: str) -> Norm:
         return Norm(self.config, name=name)
+
+
+def fold_norms(weights: dict[str, Any]) -> dict[str, Any]:
+    """The same block, with each norm's gain and bias moved into the matrices that read it: (n g + b) W = n (g W) + b W.
+
+    Their gradients then follow from the matrices', and take no passes over the tokens.
+    """
+    weights = {name: dict(part) for name, part in weights.items()}
+    for name, readers in _READERS.items():
+        norm, part = weights.get(f"{name}_norm"), weights[name]
+        if norm is None or ("bias" in norm and f"{readers[0]}_bias" not in part):
+            continue
+        for reader in filter(part.__contains__, readers):
+            by_channel = {key: jnp.expand_dims(value, range(1, part[reader].ndim)) for key, value in norm.items()}
+            if "bias" in norm:
+                part[f"{reader}_bias"] += (by_channel["bias"] * part[reader]).sum(0)
+            part[reader] *= by_channel["gain"]
+        weights[f"{name}_norm"] = {key: jnp.full(value.shape, float(key == "gain")) for key, value in norm.items()}
+    return weights

@@ -16,4 +16,9 @@ def flops_per_token(model: ModelConfig, length: int) -> int:
     projections = model.width * (model.heads + model.key_heads) * per_head
     feed_forward = (3 if model.block == "llama" else 2) * model.width * model.hidden_width
     weights = model.layers * (projections + feed_forward) + model.vocabulary * model.width
-    return 6 * weights + 3 * (length + 1) * model.layers * model.heads * per_head
+    return 6 * weights + attention_flops_per_token(model, length)
+
+
+def attention_flops_per_token(model: ModelConfig, length: int) -> int:
+    """The part of `flops_per_token` that is between queries, keys and values."""
+    return 3 * (length + 1) * model.layers * model.heads * (model.key_width + model.value_width)

@@ -1,4 +1,4 @@
-"""The whole network: embedding, a scanned stack of blocks, and the output head.
+"""The whole network: embedding, a stack of blocks, and the output head.
 
 Weights are a plain dict. Everything under `layers` has a leading axis of layers:
 
@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxntp.config import ModelConfig
-from jaxntp.model.block import Block, Norm, Stream, fan_in_normal, weight
+from jaxntp.model.block import Block, Norm, Stream, fan_in_normal, fold_norms, weight
 from jaxntp.model.execution import EXACT, Execution
 from jaxntp.model.positions import Rotation, rotation, sinusoids
 from jaxntp.model.products import product
@@ -106,8 +106,13 @@ def rotation_for(config: ModelConfig, positions: Ids) -> Rotation | None:
     return rotation(positions, config.key_width, config.rope_base) if config.block == "llama" else None
 
 
+def output_path(config: ModelConfig) -> tuple[str, str]:
+    return ("embed", "tokens") if config.tied else ("head", "output")
+
+
 def output_matrix(params: Params, config: ModelConfig) -> Float[Array, "vocab width"]:
-    return params["embed"]["tokens"] if config.tied else params["head"]["output"]
+    part, name = output_path(config)
+    return params[part][name]
 
 
 def run_stack(
@@ -124,12 +129,12 @@ def run_stack(
 
     def layer(x: Stream, scanned: tuple[Params, Any]) -> Any:
         weights, own = scanned
-        block = Block(config, execution)
+        block, weights = Block(config, execution), fold_norms(weights) if execution.fold_norms else weights
         return block.apply({"params": weights}, execution.split_rows(x), turn, functools.partial(attend, own))
 
-    body = jax.checkpoint(layer, prevent_cse=False) if config.remat else layer
+    body = execution.recomputed(layer, execution.saved) if config.remat else layer
     x = execution.split_rows(embed({"embed": execution.gather(params["embed"])}, config, ids, positions))
-    x, found = jax.lax.scan(body, x, (params["layers"], per_layer))
+    x, found = jax.lax.scan(body, x, (params["layers"], per_layer), unroll=execution.unroll)
     return Head(config).apply({"params": params["head"]}, execution.split_rows(x)), found  # type: ignore[return-value]
 
 
@@ -140,8 +145,8 @@ def hidden_states(
     positions: Ids | None = None,
     segment_ids: Ids | None = None,
     execution: Execution = EXACT,
-) -> tuple[Stream, Float[Array, "layers"]]:
-    """The input of the output matrix, and each layer's largest absolute attention logit (C_l)."""
+) -> tuple[Stream, Float[Array, "layers *devices"]]:
+    """The input of the output matrix, and each layer's largest absolute attention logit (C_l) on each device."""
     if positions is None:
         positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
 

@@ -1,4 +1,4 @@
-"""Matrix products: their precision, and a gradient that suits XLA's CPU back end."""
+"""Matrix products: their precision, and a form that suits XLA's CPU back end."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def product(subscripts: str, x: Array, matrix: Array, dtype: DTypeLike, result: 
     return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=result)
 
 
-def cpu_outer(left: Float[Array, "rows length a"], right: Float[Array, "rows length b"]) -> Float[Array, "a b"]:
+def cpu_outer(left: Float[Array, "*tokens a"], right: Float[Array, "*tokens b"]) -> Float[Array, "a b"]:
     """leftᵀ · right over all tokens, which is how a matrix gets its gradient.
 
     The CPU's fast product cannot read its first operand transposed. Left alone, XLA copies the wider operand and then
@@ -25,14 +25,3 @@ def cpu_outer(left: Float[Array, "rows length a"], right: Float[Array, "rows len
         return jax.lax.optimization_barrier(cpu_outer(right, left)).T
     left, right = (x.reshape(-1, x.shape[-1]) for x in (left, right))
     return jnp.matmul(*jax.lax.optimization_barrier((left.T, right)))
-
-
-@jax.custom_vjp
-def cpu_linear(x: Float[Array, "rows length a"], matrix: Float[Array, "a b"]) -> Float[Array, "rows length b"]:
-    return x @ matrix
-
-
-cpu_linear.defvjp(
-    lambda x, matrix: (x @ matrix, (x, matrix)),
-    lambda saved, upstream: (upstream @ saved[1].T, cpu_outer(saved[0], upstream)),
-)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -62,9 +63,15 @@ def layer_matrices(params: Params) -> dict[str, Float[Array, "layers heads input
     return {name: matrices.dense() for name, matrices in head_matrices(params).items()}
 
 
-def layer_weight_norms(params: Params) -> Float[Array, "layers"]:
+def squared_rows(params: Params) -> dict[str, Float[Array, "layers heads inputs"]]:
+    """Without the barrier, the compiler would read the weights again for each sum that is taken of these."""
+    return jax.lax.optimization_barrier({name: each.squared_rows() for name, each in head_matrices(params).items()})
+
+
+def layer_weight_norms(params: Params, rows: dict[str, Array] | None = None) -> Float[Array, "layers"]:
     """B_l: the largest Frobenius norm among a layer's feed-forward matrices and each head's own four."""
-    squares = [(each.squared_rows() * each.gain**2).sum(2).max(1) for each in head_matrices(params).values()]
+    rows = rows or squared_rows(params)
+    squares = [(rows[name] * each.gain**2).sum(2).max(1) for name, each in head_matrices(params).items()]
     return jnp.sqrt(jnp.stack(squares).max(0))
 
 

@@ -23,6 +23,7 @@ MAY_CHANGE = (
     "mesh.tensor",
     "model.attention",
     "model.remat",
+    "model.unroll",
     "train.microbatch_size",
     "train.eval_every",
     "train.save_every",

@@ -16,6 +16,9 @@ class Accelerator(NamedTuple):
     """Nominal; the runtime keeps some for itself."""
 
 
+H100_BANDWIDTH = 3_352_320_000_000
+"""Bytes a second between an H100 SXM and its memory."""
+
 _V5E, _V5P, _V6E = Accelerator(197e12, 16), Accelerator(459e12, 96), Accelerator(918e12, 32)
 
 # Whole names only: cards that share a prefix differ (the H100s), and a MIG slice has a fraction of its card's peak.

@@ -36,8 +36,6 @@ class Score(NamedTuple):
     loss: float
     """Nats per predicted token."""
     tokens: int
-    max_logits: np.ndarray
-    """Each layer's largest absolute attention logit on these rows (C_l)."""
     by_position: np.ndarray
     """The mean loss at each position of a window, as far as any reaches."""
 
@@ -65,17 +63,17 @@ def evaluate(
     size = rows_per_batch(model, length, execution, batch_size)
     own, score_rows = host_rows(mesh, size), _row_scorer(model, execution)
 
-    nats, tokens, max_logits, by_position = 0.0, 0.0, np.zeros(model.layers), np.zeros((2, length))
+    nats, tokens, by_position = 0.0, 0.0, np.zeros((2, length))
     queued = (score_rows(params, place_batch(rows.take(indices[own]), mesh)) for indices in in_batches(chosen, size))
     for done, scored in enumerate(one_ahead(queued), 1):
-        row_nats, row_tokens, logits, positions = jax.device_get(scored)
+        row_nats, row_tokens, positions = jax.device_get(scored)
         nats += row_nats.sum(dtype=np.float64)
         tokens += row_tokens.sum(dtype=np.float64)
-        max_logits, by_position = np.maximum(max_logits, logits), by_position + positions
+        by_position += positions
         if progress is not None:
             progress(done, -(-len(chosen) // size))
     position_nats, position_tokens = by_position[:, by_position[1] > 0]
-    return Score(float(nats / tokens), round(tokens), max_logits, position_nats / position_tokens)
+    return Score(float(nats / tokens), round(tokens), position_nats / position_tokens)
 
 
 def rows_per_batch(model: ModelConfig, length: int, execution: Execution, asked: int | None = None) -> int:
@@ -99,11 +97,11 @@ def one_ahead(queued: Iterable[T]) -> Iterator[T]:
 
 @functools.cache
 def _row_scorer(model: ModelConfig, execution: Execution) -> jax.stages.Wrapped:
-    def score_rows(params: Params, batch: Batch) -> tuple[Array, Array, Array, Array]:
-        losses, max_logits = token_losses(params, model, batch, execution)
+    def score_rows(params: Params, batch: Batch) -> tuple[Array, Array, Array]:
+        losses, _ = token_losses(params, model, batch, execution)
         weighted = jnp.stack([losses * batch["weights"], batch["weights"]])
         by_position = jnp.zeros((2, losses.shape[1])).at[:, batch["positions"]].add(weighted)
-        return weighted[0].sum(1), weighted[1].sum(1), max_logits, by_position
+        return weighted[0].sum(1), weighted[1].sum(1), by_position
 
     assert execution.mesh is not None
     return jax.jit(score_rows, out_shardings=replicated(execution.mesh))

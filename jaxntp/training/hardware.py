@@ -1,23 +1,38 @@
-"""Choose what a config leaves to the machine: the type of products, the attention kernel, the microbatch."""
+"""Choose what a config leaves to the machine: the type of products, the kernel, the microbatch, what is kept."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from jaxntp import hosts
 from jaxntp.config import Config, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.kernels import choose_attention
+from jaxntp.kernels.passes import RESIDUALS
+from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
-from jaxntp.model.execution import Execution
+from jaxntp.model.execution import PRODUCTS, TOKENS_PER_CHANNEL, Execution
 
 _CPU_TOKENS = 512
 """A CPU is fastest when a pass's activations stay in its caches. A wide model takes more, to repay its weights."""
 _ACCELERATOR_TOKENS = 65_536
+_ENOUGH_TOKENS = 16_384
+"""In a pass. Down to here, memory is better spent on recomputing less than on more tokens."""
 _ASSUMED_MEMORY = 16 * 2**30
+_SAVED = ((RESIDUALS, PRODUCTS), (RESIDUALS,), ())
+"""What `model.remat` may keep, from the fastest to the smallest."""
+_BYTES_PER_LOGIT = 8
+"""Itself and its gradient."""
+_MOST_LOGITS = 2**30
+_MOST_UNROLLED = 48
+_CPU_FLOPS_TO_UNROLL = 1e13
+"""Of a run, for each layer: a minute or two, so that a few percent of it repay the compiler."""
 
 
 def choose_execution(model: ModelConfig, length: int, mesh: Mesh, *, check: bool = True) -> Execution:
@@ -63,34 +78,83 @@ def choose_microbatch(config: Config, execution: Execution, memory: int | None =
     if config.train.microbatch_size is not None:
         return config.train.microbatch_size
     per_device = config.train.batch_size // execution.row_shards
-    most = rows_per_pass(config.model, config.data.seq_len, execution, memory)
-    return execution.row_shards * max(rows for rows in range(1, most + 1) if per_device % rows == 0)
+    length = config.data.seq_len
+
+    def most_rows(saved: tuple[str, ...]) -> int:
+        most = rows_per_pass(config.model, length, dataclasses.replace(execution, saved=saved), memory)
+        return max(rows for rows in range(1, most + 1) if per_device % rows == 0)
+
+    options = [most_rows(saved) for saved in _SAVED]
+    enough = min(options[-1], math.ceil(_ENOUGH_TOKENS / length))
+    return execution.row_shards * next(rows for rows in options if rows >= enough)
 
 
 def rows_per_pass(model: ModelConfig, length: int, execution: Execution, memory: int | None = None) -> int:
     """How many rows one device takes at once. `memory` is its bytes; by default the device is asked."""
-    mesh = execution.mesh
-    assert mesh is not None
-    if memory is None and mesh.devices.flat[0].platform == "cpu":
+    if memory is None and execution.platform == "cpu":
         return max(1, max(_CPU_TOKENS, 2 * model.width) // length)
-    memory = memory or (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
-    # Activations get half of what the weights leave, since the estimate is rough.
-    free = memory - estimate_memory(model, execution, 0)
-    tokens = min(_ACCELERATOR_TOKENS, free // 2 // activation_bytes(model, execution))
-    return max(1, tokens // length)
+    return max(1, min(_ACCELERATOR_TOKENS, _tokens_that_fit(model, execution, memory or _device_memory())) // length)
+
+
+def fit_to_step(config: Config, execution: Execution, microbatch: int, memory: int | None = None) -> Execution:
+    """Spend the memory that a pass leaves on speed, and decide whether to unroll. A CPU's memory is left alone."""
+    model, tokens = config.model, microbatch // execution.row_shards * config.data.seq_len
+    if memory is not None or execution.platform != "cpu":
+        memory = memory or min(hosts.gather(_device_memory()))
+        options = [dataclasses.replace(execution, saved=saved) for saved in _SAVED]
+        execution = next((each for each in options if tokens <= _tokens_that_fit(model, each, memory)), options[-1])
+        logits = (memory - estimate_memory(model, execution, tokens)) // 4 // _BYTES_PER_LOGIT
+        logits = max(execution.logits_per_chunk, min(logits, _MOST_LOGITS))
+        execution = dataclasses.replace(execution, logits_per_chunk=logits)
+    unroll = _unrolling_pays(config, execution) if model.unroll is None else model.unroll
+    fold = execution.platform == "gpu" and tokens >= TOKENS_PER_CHANNEL * model.width
+    return dataclasses.replace(execution, unroll=unroll, fold_norms=fold)
+
+
+def _unrolling_pays(config: Config, execution: Execution) -> bool:
+    """A loop copies what it keeps for the backward pass. If that is little, it is cheap, and it bounds the memory."""
+    model, length = config.model, config.data.seq_len
+    if model.layers > _MOST_UNROLLED or (model.remat and PRODUCTS not in execution.saved):
+        return False
+    if execution.platform == "cpu":
+        tokens = (config.train.steps or 0) * config.train.batch_size * length
+        return tokens * flops_per_token(model, length) >= _CPU_FLOPS_TO_UNROLL * model.layers
+    return execution.platform == "gpu"
+
+
+def _device_memory() -> int:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
+
+
+def _tokens_that_fit(model: ModelConfig, execution: Execution, memory: int) -> int:
+    """Activations get half of what the weights leave, since the estimate is rough."""
+    return (memory - estimate_memory(model, execution, 0)) // 2 // activation_bytes(model, execution)
 
 
 def estimate_memory(model: ModelConfig, execution: Execution, tokens: int) -> int:
     """Roughly the most bytes that a step holds on a device that takes `tokens` tokens in a pass."""
     assert execution.mesh is not None
-    shards = execution.mesh.shape["fsdp"] * execution.mesh.shape["tensor"]
-    # Weights, two moments, a gradient and its running sum.
-    return 20 * count_params(model) // shards + tokens * activation_bytes(model, execution)
+    tensor = execution.tensor_shards
+    # Weights, two moments, a gradient and its running sum; and the head's copy and gradient, which `fsdp` leaves whole.
+    state = 20 * count_params(model) // (execution.mesh.shape["fsdp"] * tensor)
+    head = (jnp.dtype(execution.dtype).itemsize + 4) * model.vocabulary * model.width // tensor
+    logits = _BYTES_PER_LOGIT * min(tokens * model.vocabulary // tensor, execution.logits_per_chunk)
+    return state + head + logits + tokens * activation_bytes(model, execution)
 
 
 def activation_bytes(model: ModelConfig, execution: Execution) -> int:
     """Roughly what the backward pass keeps on a device for each token."""
-    tensor = 1 if execution.mesh is None else execution.mesh.shape["tensor"]
+    tensor, size = execution.tensor_shards, jnp.dtype(execution.dtype).itemsize
     split = 2 * model.heads * (2 * model.key_width + model.value_width) + 6 * model.hidden_width
-    layer = 4 * 6 * model.width + jnp.dtype(execution.dtype).itemsize * split // tensor
-    return model.layers * 4 * model.width + 2 * layer if model.remat else model.layers * layer
+    layer = 4 * 6 * model.width + size * split // tensor
+    if not model.remat:
+        return model.layers * layer
+    projections = (model.heads + model.key_heads) * model.key_width + model.key_heads * model.value_width
+    hidden = (2 if model.block == "llama" else 1) * model.hidden_width
+    # Only a block that normalizes last needs the result of its last product.
+    writes = (2 if model.block == "paper" else 1) * model.width
+    kept = {
+        RESIDUALS: model.heads * (size * model.value_width + 4) // tensor,
+        PRODUCTS: size * ((projections + hidden) // tensor + writes),
+    }
+    return model.layers * (4 * model.width + sum(kept[name] for name in execution.saved)) + 2 * layer

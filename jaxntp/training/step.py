@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from jaxtyping import Array, Float
 
 from jaxntp.batch import Batch
 from jaxntp.config import Config, ModelConfig
-from jaxntp.model.decoder import Params, init_params, param_shapes
-from jaxntp.model.execution import ROW_AXES, Execution
-from jaxntp.model.loss import summed_loss
+from jaxntp.model.decoder import Params, init_params, output_matrix, output_path, param_shapes
+from jaxntp.model.execution import ROW_AXES, Execution, over_devices
+from jaxntp.model.head_gradient import Sums, add_rows, close_head, open_head
+from jaxntp.model.loss import forward
+from jaxntp.training.hardware import fit_to_step
 from jaxntp.training.mesh import param_shardings, replicated, row_sharding
 from jaxntp.training.optimizer import learning_rate_schedule, make_optimizer
 from jaxntp.training.tracking import Metrics, TrackingState, init_tracking, track
@@ -58,23 +60,32 @@ def loss_and_gradient(
 def _accumulated(
     params: Params, batch: Batch, model: ModelConfig, execution: Execution, microbatch: int
 ) -> tuple[Array, Array, Params]:
-    def one_pass(rows: Batch) -> tuple[Array, Array, Params]:
+    head, sums = open_head(output_matrix(params, model), execution)
+
+    def one_pass(sums: Sums, rows: Batch) -> tuple[Sums, Array, Params]:
         rows = jax.tree.map(execution.split_rows, rows)
-        (loss, max_logits), gradient = jax.value_and_grad(summed_loss, has_aux=True)(params, model, rows, execution)
+        hidden, backward, max_logits = jax.vjp(lambda p: forward(p, model, rows, execution), params, has_aux=True)
+        sums, by_hidden = add_rows(head, sums, hidden, rows, model.vocabulary, execution)
+        (gradient,) = backward(by_hidden)
         if execution.spread_over is not None:
             gradient = jax.lax.with_sharding_constraint(gradient, param_shardings(model, execution.spread_over))
-        return loss, max_logits, gradient
+        return sums, max_logits, gradient
 
-    def accumulate(so_far: tuple[Array, Array, Params], rows: Batch) -> tuple[Any, None]:
-        loss, max_logits, gradient = one_pass(rows)
-        return (so_far[0] + loss, jnp.maximum(so_far[1], max_logits), optax.tree.add(so_far[2], gradient)), None
+    def accumulate(so_far: tuple[Sums, Params], rows: Batch) -> tuple[tuple[Sums, Params], Array]:
+        sums, max_logits, gradient = one_pass(so_far[0], rows)
+        return (sums, optax.tree.add(so_far[1], gradient)), max_logits
 
     if microbatch == len(batch["inputs"]):
-        return one_pass(batch)
-    # Strided, so that each device's share of a microbatch comes from rows that it already holds.
-    microbatches = jax.tree.map(lambda x: x.reshape(microbatch, -1, x.shape[1]).swapaxes(0, 1), batch)
-    nothing = jnp.zeros(()), jnp.zeros(model.layers), optax.tree.zeros_like(params)
-    return jax.lax.scan(accumulate, nothing, microbatches)[0]
+        sums, max_logits, gradient = one_pass(sums, batch)
+    else:
+        # Strided, so that each device's share of a microbatch comes from rows that it already holds.
+        microbatches = jax.tree.map(lambda x: x.reshape(microbatch, -1, x.shape[1]).swapaxes(0, 1), batch)
+        (sums, gradient), of_each = jax.lax.scan(accumulate, (sums, optax.tree.zeros_like(params)), microbatches)
+        max_logits = of_each.max(0)
+    loss, by_output = close_head(sums, model.vocabulary, execution)
+    part, name = output_path(model)
+    gradient[part][name] += by_output
+    return loss, over_devices(max_logits), gradient
 
 
 def train_step(
@@ -84,22 +95,32 @@ def train_step(
     loss, max_logits, gradient = loss_and_gradient(state.params, batch, config.model, execution, microbatch)
     if not config.model.trains_embeddings:
         gradient["embed"]["tokens"] = jnp.zeros_like(gradient["embed"]["tokens"])
-    updates, optimizer = make_optimizer(config).update(gradient, state.optimizer, state.params)
     with jax.named_scope("tracking"):
         tracking, norms = track(state.tracking, state.params, max_logits, config, rows)
+    # The update overwrites the weights. Unless the norms are known to have read them first, the compiler copies them.
+    optimizer, tracking, norms = jax.lax.optimization_barrier((state.optimizer, tracking, norms))
+    with jax.named_scope("optimizer"):
+        updates, optimizer = make_optimizer(config).update(gradient, optimizer, state.params)
+        params = optax.apply_updates(state.params, updates)
     metrics = {
         "train/loss": loss,
         "train/tokens": jnp.count_nonzero(batch["weights"]),
         "train/learning_rate": jnp.asarray(learning_rate_schedule(config.train)(state.step)),
         "train/gradient_norm": optax.tree.norm(gradient),
     }
-    return TrainState(optax.apply_updates(state.params, updates), optimizer, tracking, state.step + 1), metrics | norms
+    return TrainState(params, optimizer, tracking, state.step + 1), metrics | norms
 
 
-def make_step(config: Config, execution: Execution, *, microbatch: int, rows: int) -> jax.stages.Wrapped:
-    """`train_step` for a resolved config and `rows` distinct training rows. It takes over the state's buffers."""
+def make_step(
+    config: Config, execution: Execution, *, microbatch: int, rows: int, memory: int | None = None
+) -> jax.stages.Wrapped:
+    """`train_step` for a resolved config and `rows` distinct training rows. It takes over the state's buffers.
+
+    `memory` is a device's bytes. By default the devices are asked, so every host calls this.
+    """
     mesh = execution.mesh
     assert mesh is not None
+    execution = fit_to_step(config, execution, microbatch, memory)
     shardings = state_shardings(config, mesh)
     return jax.jit(
         functools.partial(train_step, config=config, execution=execution, microbatch=microbatch, rows=rows),
@@ -135,8 +156,8 @@ def state_shardings(config: Config, mesh: Mesh) -> TrainState:
 
 
 def _state_around(params: Params, config: Config) -> TrainState:
-    optimizer, tracking = make_optimizer(config).init(params), init_tracking(params, config.model)
-    return TrainState(params, optimizer, tracking, jnp.zeros((), jnp.int32))
+    tracking = init_tracking(params, config.model) if config.train.track_norms else {}
+    return TrainState(params, make_optimizer(config).init(params), tracking, jnp.zeros((), jnp.int32))
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from jaxntp.runs.metrics import read_metrics
 from jaxntp.training.inputs import Inputs
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_NORMS = ("B", "C", "R", "log_layer_factor", "log_s_L", "tau")
 
 
 def summarize(
@@ -39,7 +40,7 @@ def summarize(
         "epochs": tokens_seen / rows.tokens,
         **{name.removeprefix("eval/"): value for name, value in last.items() if name.startswith("eval/")},
         "unigram_loss": data.unigram_loss([rows], [test_rows], config.model.vocabulary),
-        "norms": {name: last[f"norms/{name}"] for name in ("B", "C", "R", "log_layer_factor", "log_s_L", "tau")},
+        **({"norms": {name: last[f"norms/{name}"] for name in _NORMS}} if config.train.track_norms else {}),
         "tokens_per_second": tokens_per_second,
         "attention": execution.attention,
         "dtype": jnp.dtype(execution.dtype).name,

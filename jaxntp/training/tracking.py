@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxntp import norms
 from jaxntp.config import Config, ModelConfig
 from jaxntp.model.decoder import Params, param_axes
-from jaxntp.model.weight_norms import head_matrices, head_norm, layer_matrices, layer_weight_norms
+from jaxntp.model.weight_norms import head_matrices, head_norm, layer_matrices, layer_weight_norms, squared_rows
 from jaxntp.norms.matrices import power_step
 from jaxntp.norms.transform import starting_vectors
 
@@ -28,8 +28,10 @@ def track(
     state: TrackingState, params: Params, max_logits: Float[Array, "layers"], config: Config, rows: int
 ) -> tuple[TrackingState, Metrics]:
     """`rows` is the number of distinct training rows (N)."""
-    model = config.model
-    weight_norms = layer_weight_norms(params)
+    if not config.train.track_norms:
+        return state, {}
+    model, squares = config.model, squared_rows(params)
+    weight_norms = layer_weight_norms(params, squares)
     shape = {"heads": model.heads, "rows": rows, "length": config.data.seq_len, "width": model.width}
     log_product = norms.log_lipschitz_product(weight_norms, max_logits, **shape)
     state, spectral_norms = _spectral_step(state, params)
@@ -43,7 +45,7 @@ def track(
         "norms/tau": norms.tau(weight_norms, log_product),
         "norms/B_spectral_estimate": spectral_norms,
         "norms/log_s_L_spectral_estimate": norms.log_lipschitz_product(spectral_norms, max_logits, **shape),
-        **_frobenius_norms(params, model),
+        **_frobenius_norms(params, squares, model),
     }
 
 
@@ -57,15 +59,12 @@ def _spectral_step(state: TrackingState, params: Params) -> tuple[TrackingState,
     return {name: vectors for name, (_, vectors) in steps.items()}, estimates.max(1)
 
 
-def _frobenius_norms(params: Params, model: ModelConfig) -> Metrics:
+def _frobenius_norms(params: Params, rows: dict[str, Array], model: ModelConfig) -> Metrics:
     """Of each whole matrix as it is stored: all heads together, no gain folded in, an entry per layer."""
-    metrics, per_head = {}, head_matrices(params)
+    metrics = {}
     for (path, weight), axes in zip(jax.tree.leaves_with_path(params), jax.tree.leaves(param_axes(model)), strict=True):
         if "width" in axes:
-            # B_l takes the same rows' norms, so the compiler reads a layer's matrix once for both.
-            squares = (
-                per_head[path[-1].key].squared_rows().sum((1, 2)) if "layers" in axes else jnp.square(weight).sum()
-            )
+            squares = rows[path[-1].key].sum((1, 2)) if "layers" in axes else jnp.square(weight).sum()
             name = jax.tree_util.keystr(path, simple=True, separator="/").removeprefix("layers/")
             metrics[f"norms/frobenius/{name}"] = jnp.sqrt(squares)
     return metrics

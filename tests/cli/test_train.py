@@ -65,6 +65,26 @@ def test_the_same_command_on_a_finished_run_shows_its_results_and_changes_none(r
     assert before == [(run / name).read_bytes() for name in ("metrics.jsonl", "summary.json", "config.yaml")]
 
 
+def test_a_run_without_norms_has_the_same_losses_resumes_and_says_what_its_report_lacks(
+    tiny_run, tiny_settings, command, tmp_path
+):
+    words = ("train", *tiny_settings, "mesh.data=1", "--out", tmp_path / "run")
+    status, out, _ = command(*words, "train.track_norms=false")
+    rows = rows_of(tmp_path / "run")
+    assert status == 0 and "test - train" in out and "s_L" not in out
+    for row, tracked in zip(rows, rows_of(tiny_run), strict=True):
+        assert row.keys() == {name for name in tracked if not name.startswith("norms/")}
+        assert row["train/loss"] == pytest.approx(tracked["train/loss"], rel=1e-6)
+    assert "norms" not in json.loads((tmp_path / "run/summary.json").read_text())
+    assert "tracked no norms" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    status, _, err = command(*words)
+    assert status == 2 and "train.track_norms: false there, true here" in err
+    shutil.rmtree(tmp_path / "run/checkpoints/12")
+    (tmp_path / "run/summary.json").unlink()
+    status, _, err = command(*words, "train.track_norms=false", "--json")
+    assert status == 0 and "from step 8" in err and rows_of(tmp_path / "run") == rows
+
+
 def test_a_damaged_newest_checkpoint_is_trained_again_to_the_same_bits(run, tiny_run, tiny_settings, command):
     shutil.rmtree(run / "checkpoints/12/training")
     status, _, err = command("train", *tiny_settings, "mesh.data=1", "--out", run, "--json")

@@ -1,11 +1,22 @@
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
+from scipy import special
 
-from jaxntp.config import ModelConfig
+from jaxntp.config import MeshConfig, ModelConfig
 from jaxntp.model import decoder
-from jaxntp.model.loss import summed_loss, token_losses
+from jaxntp.model.execution import Execution
+from jaxntp.model.head_gradient import add_rows, close_head, open_head
+from jaxntp.model.loss import token_losses
+from jaxntp.training.mesh import build_mesh
+from jaxntp.training.step import loss_and_gradient
+
+
+class AsOnGpu(Execution):
+    platform = "gpu"
 
 
 def test_chunked_loss_and_gradient_equal_optax_on_dense_logits_with_an_uneven_last_chunk(random_params, random_batch):
@@ -15,24 +26,61 @@ def test_chunked_loss_and_gradient_equal_optax_on_dense_logits_with_an_uneven_la
 
     def dense(params):
         logits = decoder.logits(params, model, batch["inputs"])
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
-        return 3 * (losses * batch["weights"]).sum(), losses * batch["weights"]
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]) * batch["weights"]
+        return losses.sum() / batch["weights"].sum(), losses
 
     def chunked(params):
-        losses = token_losses(params, model, batch, chunk=5)[0]
-        return 3 * summed_loss(params, model, batch, chunk=5)[0], losses * batch["weights"]
+        loss, _, gradient = loss_and_gradient(params, batch, model, Execution(logits_per_chunk=2000), 2)
+        return (loss, token_losses(params, model, batch, chunk=5)[0] * batch["weights"]), gradient
 
-    results = [jax.jit(jax.value_and_grad(loss, has_aux=True))(params) for loss in (chunked, dense)]
-    chex.assert_trees_all_close(*results, rtol=1e-5, atol=1e-6)
+    expected = jax.jit(jax.value_and_grad(dense, has_aux=True))(params)
+    chex.assert_trees_all_close(jax.jit(chunked)(params), expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "vocabulary"),
+    [
+        (Execution, (1, 1, 1), 131),
+        (AsOnGpu, (1, 1, 1), 131),
+        (Execution, (1, 2, 2), 259),
+        (AsOnGpu, (2, 1, 2), 256),
+        (AsOnGpu, (1, 1, 4), 5),  # the last device has padding alone
+    ],
+)
+def test_the_head_gives_numpys_loss_and_gradients_when_every_logit_is_far_below_the_paddings(kind, layout, vocabulary):
+    rng = np.random.default_rng(0)
+    # Eighths, so that float32 has the logits exactly.
+    hidden, matrix = (rng.integers(-16, 17, shape) / 8 for shape in [(2, 4, 7, 8), (vocabulary, 8)])
+    hidden[..., 0], matrix[:, 0] = 10, -10
+    targets, weights = rng.integers(vocabulary, size=(2, 4, 7)), rng.random((2, 4, 7))
+    targets[0, 0, :2] = 0, vocabulary - 1
+    execution = kind(mesh=build_mesh(MeshConfig(*layout), ModelConfig()), logits_per_chunk=1000)
+
+    @jax.jit
+    def two_microbatches(matrix, hidden):
+        (head, sums), by_hidden = open_head(matrix, execution), []
+        for index in range(2):
+            rows = {"targets": targets[index], "weights": jnp.float32(weights[index])}
+            sums, gradient = add_rows(head, sums, hidden[index], rows, vocabulary, execution)
+            by_hidden.append(gradient)
+        return *close_head(sums, vocabulary, execution), jnp.stack(by_hidden)
+
+    log_probabilities, chosen = special.log_softmax(hidden @ matrix.T, -1), np.eye(vocabulary)[targets]
+    by_logits = (np.exp(log_probabilities) - chosen) * weights[..., None]
+    loss, by_matrix, by_hidden = two_microbatches(matrix, hidden)
+    assert loss == pytest.approx(-((log_probabilities * chosen).sum(-1) * weights).sum(), rel=1e-6)
+    np.testing.assert_allclose(by_matrix, np.einsum("mrlv,mrld->vd", by_logits, hidden), rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(by_hidden, by_logits @ matrix, rtol=1e-5, atol=1e-5)
 
 
 def test_chunks_cut_the_compiled_scratch_memory(random_batch):
     model = ModelConfig(layers=1, heads=2, width=16, vocab_size=8192)
     batch = random_batch([[256]] * 4, 256, 8192)
 
-    def scratch(chunk):
-        gradient = jax.jit(jax.grad(lambda params, batch: summed_loss(params, model, batch, chunk=chunk)[0]))
-        return gradient.lower(decoder.param_shapes(model), batch).compile().memory_analysis().temp_size_in_bytes
+    def scratch(logits):
+        gradient = jax.jit(loss_and_gradient, static_argnums=(2, 3, 4))
+        lowered = gradient.lower(decoder.param_shapes(model), batch, model, Execution(logits_per_chunk=logits), 4)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
 
-    all_logits = 4 * 256 * 8192 * 4
-    assert scratch(256) > all_logits > 2 * scratch(16)
+    all_logits = 4 * 256 * 8192
+    assert scratch(all_logits) > 4 * all_logits > 2 * scratch(all_logits // 16)

@@ -85,6 +85,9 @@ def test_rank_correlations_count_concordant_pairs():
     found = scaling.rank_correlations(runs)
     assert found["largest B"][0] == pytest.approx((5 - 1) / 6) and found["R"] == pytest.approx((-1, 2 / 24))
     assert "tau" not in found
+    untracked = made_up(config=Config(train=TrainConfig(track_norms=False)), last={"train/gradient_norm": 2.0})
+    found = scaling.rank_correlations([*runs, untracked])
+    assert "gradient norm" in found and found.keys().isdisjoint(scaling.NORMS)
 
 
 def test_with_packed_rows_the_theory_expects_no_trend_in_the_length():

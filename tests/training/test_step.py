@@ -3,15 +3,18 @@ import functools
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.hlo_costs import operations
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.errors import UserError
-from jaxntp.model.execution import Execution
+from jaxntp.kernels.passes import RESIDUALS
+from jaxntp.model.execution import PRODUCTS, Execution
 from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.optimizer import learning_rate_schedule
-from jaxntp.training.step import init_state, loss_and_gradient, make_step
+from jaxntp.training.step import abstract_state, init_state, loss_and_gradient, make_step
 
 MODEL = ModelConfig(layers=2, heads=4, width=32, vocab_size=64, mlp_width=48)
 CONFIG = Config(MODEL, DataConfig(seq_len=16), TrainConfig(steps=3, batch_size=8, warmup_steps=0, learning_rate=1e-3))
@@ -80,6 +83,58 @@ def test_each_device_holds_a_quarter_of_every_layer_matrix_and_of_its_moments(la
     assert len(matrices) == 3 * 7
     for matrix in matrices:
         assert [shard.data.size for shard in matrix.addressable_shards] == [matrix.size // 4] * 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "saved"),
+    [
+        ({"block": "gpt2"}, ()),
+        ({"block": "llama", "remat": True}, (RESIDUALS, PRODUCTS)),
+        pytest.param({"block": "gpt2", "qkv_bias": False, "remat": True}, (RESIDUALS,), marks=pytest.mark.slow),
+        pytest.param({"block": "llama", "qkv_bias": True, "kv_heads": 2}, (), marks=pytest.mark.slow),
+        pytest.param({"block": "paper", "remat": True}, (), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_unrolling_folding_the_norms_and_saving_change_no_gradient(shape, saved, random_params, random_batch):
+    model = dataclasses.replace(MODEL, **shape).resolved(16)
+    params, batch = random_params(model), random_batch(SEGMENTS, 16, 64)
+    tuned = gradient_of(params, batch, model, Execution(unroll=True, fold_norms=True, saved=saved), 8)
+    plain = gradient_of(params, batch, dataclasses.replace(model, remat=False), Execution(), 8)
+    chex.assert_trees_all_close(tuned, plain, rtol=1e-5, atol=1e-6)
+
+
+def test_devices_sum_a_matrixs_gradient_in_float32_when_the_products_are_bfloat16():
+    execution = Execution(dtype=jnp.bfloat16, mesh=build_mesh(MeshConfig(1, 4, 1), MODEL))
+    x, upstream = np.random.default_rng(0).integers(-100, 100, (2, 4, 16, 32)).astype(np.float32)
+    gradient = jax.jit(jax.grad(lambda matrix: (execution.linear(execution.split_rows(x), matrix) * upstream).sum()))
+    np.testing.assert_array_equal(gradient(jnp.ones((32, 32))), np.einsum("rla,rlb->ab", x, upstream))
+
+
+def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_the_microbatches(random_batch):
+    model = dataclasses.replace(MODEL, vocab_size=256, tie_embeddings=False)
+    config, mesh = dataclasses.replace(CONFIG, model=model), build_mesh(MeshConfig(1, 4, 1), model)
+    step = make_step(config, Execution("reference", mesh=mesh, logits_per_chunk=1024), microbatch=4, rows=100)
+    program = step.lower(abstract_state(config, mesh), random_batch(SEGMENTS, 16, 256)).compile()
+    sent = [each for each in operations(program.as_text()) if each.communicated]
+    head = 256 * 32 * 4
+    assert 2 * head <= sum(each.times * each.communicated for each in sent if "/loss/" in each.source) < 2.1 * head
+    assert [each.times for each in sent if each.source.endswith("reduce_max")] == [1]
+
+
+def test_an_untracked_step_takes_the_same_steps_and_never_reads_the_largest_logit(three_steps, random_batch):
+    class Unmeasured(Execution):
+        def attend(self, q, k, v, *, segment_ids):
+            return super().attend(q, k, v, segment_ids=segment_ids)[0], jnp.nan
+
+    config = dataclasses.replace(CONFIG, train=dataclasses.replace(CONFIG.train, track_norms=False))
+    mesh = build_mesh(MeshConfig(1), MODEL)
+    step, state = make_step(config, Unmeasured(mesh=mesh), microbatch=8, rows=100), init_state(config, mesh)
+    for seed, tracked in enumerate(three_steps()[0]):
+        state, metrics = step(state, random_batch(SEGMENTS, 16, 64, seed))
+        expected = {name: value for name, value in tracked.items() if name.startswith("train/")}
+        chex.assert_trees_all_close(metrics, expected, rtol=1e-6)
+    assert not state.tracking
 
 
 def test_updates_are_clipped_adamw_written_out_in_numpy(random_batch):

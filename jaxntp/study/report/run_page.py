@@ -18,7 +18,7 @@ from jaxntp.study.report.page import Column, Page, rounded_up
 from jaxntp.study.report.run_figures import Mark
 
 SAMPLE = "sample.txt"
-OPTIONAL_FILES = ("errors.csv",)
+OPTIONAL_FILES = ("errors.csv", "bounds.csv", "bounds.png", "bounds.pdf")
 
 Json = dict[str, Any]
 
@@ -29,7 +29,7 @@ def build(run: RunFolder) -> Page:
     found = bundle.find(run)
     changed = bundle.changed_files(found) if found else []
     certified = bundle.read_report(found) if found and not changed else None
-    formulas = _paper_formulas(config, record, history.last)
+    formulas = _paper_formulas(config, record, history.last) if config.train.track_norms else []
 
     page = Page(f"Run {run.path.name}")
     page.paragraph(" ".join(_on_training(config, record, history, summary)))
@@ -40,8 +40,10 @@ def build(run: RunFolder) -> Page:
         else _on_certificates(certified, config)
     )
     _add_losses(page, config, history, summary)
-    _add_norms(page, history)
-    _add_bounds(page, config, history, formulas, certified)
+    if config.train.track_norms:
+        _add_norms(page, history)
+    if formulas or certified:
+        _add_bounds(page, config, history, formulas, certified)
     if (run.path / SAMPLE).exists():
         page.heading("A sample")
         page.verbatim((run.path / SAMPLE).read_bytes().decode(errors="replace"))
@@ -103,6 +105,11 @@ def _paper_formulas(config: Config, record: Json, last: Json) -> list[Json]:
 
 
 def _on_formulas(formulas: list[Json], config: Config) -> str:
+    if not formulas:
+        return (
+            "This run tracked no norms (train.track_norms=false), so Li et al.'s formulas are left out. "
+            "`jaxntp bound` measures the norms of its last weights and evaluates them."
+        )
     value, guessing = formulas[0]["value"], math.log(config.model.vocabulary)
     verdict = (
         f"{value / guessing:,.1f} times the loss of guessing: it is vacuous"
@@ -186,7 +193,8 @@ def _add_bounds(page: Page, config: Config, history: History, formulas: list[Jso
         test = last["eval/test_loss"]
         marks.append(Mark("measured", "estimate", "test split", test, test - last["eval/train_loss"]))
     guessing = math.log(config.model.vocabulary)
-    run_figures.bounds(page, marks, guessing)
+    if marks:
+        run_figures.bounds(page, marks, guessing)
     columns = [
         Column("name"),
         Column("kind"),
@@ -198,9 +206,8 @@ def _add_bounds(page: Page, config: Config, history: History, formulas: list[Jso
     rows = [
         (*mark, "yes" if each["vacuous"] else "no") for mark, each in zip(marks, [*formulas, *issued], strict=False)
     ]
-    caption = (
-        f"Upper bounds in nats per token. Guessing costs {guessing:.3f}. The formulas take C from the last batch alone."
-    )
+    caption = f"Upper bounds in nats per token. Guessing costs {guessing:.3f}."
+    caption += " The formulas take C from the last batch alone." * bool(formulas)
     page.table("bounds", caption, columns, rows)
     if certified is None:
         return

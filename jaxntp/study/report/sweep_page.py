@@ -164,13 +164,14 @@ def _add_scaling(
         caption += _ONE_SEED
     page.table("gaps", caption, columns, rows)
     mixed = len({run.record["fingerprint"] for run in runs}) > 1 or any(run.config.data.test for run in runs)
+    untracked = not all(run.config.train.track_norms for run in runs)
     if correlations := scaling.rank_correlations(runs):
         page.table(
             "correlations",
             f"Rank correlation of each measure at the last step with the gap, over {len(runs)} runs. The p-values are "
             "two-sided, and not corrected for the number of measures."
-            + " These gaps are not all within one corpus."
-            * mixed,
+            + " These gaps are not all within one corpus." * mixed
+            + " The norms are left out, because some runs have train.track_norms=false." * untracked,
             [Column("measure"), Column("Kendall's coefficient", "+.2f"), Column("p", ".3f")],
             [(name, *values) for name, values in correlations.items()],
         )

@@ -104,9 +104,8 @@ def family(runs: list[Run], axis: Axis) -> list[Run]:
     for free in (axis.keys, (*axis.keys, "train.learning_rate")) if axis.keys == _SHAPE else (axis.keys,):
         groups = collections.defaultdict(list)
         for run in runs:
-            fixed = {
-                key: value for key, value in run.config.flat().items() if key not in (*free, *MAY_CHANGE, "train.seed")
-            }
+            ignored = (*free, *MAY_CHANGE, "train.seed", "train.track_norms")
+            fixed = {key: value for key, value in run.config.flat().items() if key not in ignored}
             groups[json.dumps([fixed, run.record["fingerprint"]])].append(run)
         found += [list({axis.size(run): run for run in reversed(group)}.values()) for group in groups.values()]
     largest = max(found, key=len)

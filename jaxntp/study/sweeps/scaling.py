@@ -13,7 +13,7 @@ from jaxntp.study.sweeps.results import Axis, Run
 
 CONFIDENCE = 0.95
 NO_GAP = "no measurable gap"
-MEASURES: dict[str, Callable[[dict[str, Any]], float]] = {
+NORMS: dict[str, Callable[[dict[str, Any]], float]] = {
     "largest B": lambda row: max(row["norms/B"]),
     "largest spectral B": lambda row: max(row["norms/B_spectral_estimate"]),
     "largest C": lambda row: max(row["norms/C"]),
@@ -25,9 +25,8 @@ MEASURES: dict[str, Callable[[dict[str, Any]], float]] = {
     "Frobenius norm of all matrices": lambda row: math.hypot(
         *(norm for key, value in row.items() if key.startswith("norms/frobenius/") for norm in np.ravel(value))
     ),
-    "gradient norm": lambda row: row["train/gradient_norm"],
 }
-"""Of the last row of `metrics.jsonl`."""
+"""Of the last row of `metrics.jsonl`, if the run tracked them."""
 
 
 class Interval(NamedTuple):
@@ -81,9 +80,11 @@ def _verdict(slope: Interval, theory: float) -> str:
 
 def rank_correlations(runs: Sequence[Run]) -> dict[str, tuple[float, float]]:
     """Kendall's coefficient of each measure with the gap, and its p-value. Seeds are averaged, not counted as runs."""
+    tracked = all(run.config.train.track_norms for run in runs)
+    measures = (NORMS if tracked else {}) | {"gradient norm": lambda row: row["train/gradient_norm"]}
     columns: dict[str, list[Any]] = {
         name: [np.mean([measure(seed.history.last) for seed in run.seeds]) for run in runs]
-        for name, measure in MEASURES.items()
+        for name, measure in measures.items()
     }
     rate = [math.sqrt(run.parameters / run.record["rows"] / run.config.data.seq_len) for run in runs]
     columns |= {"parameters": [run.parameters for run in runs], "the theory's rate, √(Θ/(N m))": rate}
