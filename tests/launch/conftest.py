@@ -27,19 +27,19 @@ class Sandbox:
             "SANDBOX": os.fspath(folder),
             "FAKES": os.fspath(HERE / "fakes"),
             "JAXNTP_POLL_SECONDS": "0",
+            "JAXNTP_PATIENCE_POLLS": "5",
         }
 
     def start(self, script, *words, **environment):
         """In a process group of its own, like a command typed at a terminal."""
         return subprocess.Popen(
-            [LAUNCH / script, *words],
+            ["env", "--default-signal", LAUNCH / script, *words],
             cwd=self.folder,
             env=self.environment | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def finish(self, process):
