@@ -62,7 +62,9 @@ def lower_step(config: Config, execution: Execution, *, microbatch: int, rows: i
     ids = jax.ShapeDtypeStruct((config.train.batch_size, config.data.seq_len), jnp.int32)
     batch = Batch(inputs=ids, targets=ids, segment_ids=ids, positions=ids, weights=ids.update(dtype=jnp.float32))
     step = make_step(config, execution, microbatch=microbatch, rows=rows, memory=memory)
-    return step.lower(abstract_state(config, execution.mesh), batch)
+    # Triton's kernels ask the mesh what they are compiled for, when this machine has no GPU to ask.
+    with jax.sharding.use_abstract_mesh(execution.mesh.abstract_mesh):
+        return step.lower(abstract_state(config, execution.mesh), batch)
 
 
 def compile_step(lowered: jax.stages.Lowered) -> Compiled:

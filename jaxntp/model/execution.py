@@ -42,6 +42,8 @@ class Execution:
     """Apply the norms' gains to the matrices, not to the tokens."""
     saved: tuple[str, ...] = ()
     """The names of what `model.remat` keeps rather than recomputes."""
+    hold_head: bool = True
+    """Keep the head and its gradient whole between microbatches. Otherwise each gathers and scatters them."""
     logits_per_chunk: int = 2**26
     """The most that a device holds at once."""
 

@@ -1,7 +1,8 @@
 """The training loss and its gradients, taken while a chunk's logits exist, so none is stored or computed twice.
 
 A step opens the head once, adds each microbatch to it and closes it. In between, every device keeps its own copy of the
-matrix and its own sums, so the matrix is gathered once a step and its gradient is scattered once.
+matrix and its own sums, so the matrix is gathered once a step and its gradient is scattered once. Only a
+device that is short of memory does both for each microbatch.
 """
 
 from __future__ import annotations
@@ -40,8 +41,7 @@ def open_head(output: Float[Array, "vocab width"], execution: Execution) -> tupl
 
     def on_device(stored: Array) -> tuple[Array, Sums]:
         matrix = _padded(stored.astype(execution.dtype), _COLUMNS)
-        if execution.spread_over is not None:
-            matrix = jax.lax.all_gather(matrix, "fsdp", axis=1, tiled=True)
+        matrix = _gathered(matrix, execution) if execution.hold_head else matrix
         return matrix, Sums(jnp.zeros(1), jnp.zeros(matrix.shape))
 
     return execution.on_each_device(on_device, _STORED, _OWN)(_padded(output, execution.tensor_shards))
@@ -76,8 +76,14 @@ def add_rows(
         by_hidden = by_hidden.reshape(-1, width)[: rows * length].reshape(rows, length, width)
         return sums, jax.lax.psum(by_hidden, "tensor") if execution.tensor_shards > 1 else by_hidden
 
+    def letting_go(part: Array, sums: Sums, *per_token: Array) -> tuple[Sums, Stream]:
+        matrix = _gathered(part, execution)
+        (loss, by_matrix), by_hidden = on_device(matrix, Sums(sums.loss, jnp.zeros(matrix.shape)), *per_token)
+        # The barrier frees the whole gradient before the backward pass starts.
+        return jax.lax.optimization_barrier((Sums(loss, sums.by_matrix + _scattered(by_matrix, execution)), by_hidden))
+
     by_row = P(ROW_AXES)
-    add = execution.on_each_device(on_device, (_OWN, _OWN, by_row, by_row, by_row), (_OWN, by_row))
+    add = execution.on_each_device(on_device if execution.hold_head else letting_go, (_OWN, _OWN, by_row, by_row, by_row), (_OWN, by_row))
     return add(matrix, sums, hidden.astype(execution.dtype), batch["targets"], batch["weights"])
 
 
@@ -87,8 +93,8 @@ def close_head(sums: Sums, vocabulary: int, execution: Execution) -> tuple[Float
 
     def on_device(sums: Sums) -> tuple[Array, Array]:
         loss, by_matrix = sums
+        by_matrix = _scattered(by_matrix, execution) if execution.hold_head else by_matrix
         if execution.spread_over is not None:
-            by_matrix = jax.lax.psum_scatter(by_matrix, "fsdp", scatter_dimension=1, tiled=True)
             loss = jax.lax.psum(loss, ROW_AXES)
             if execution.spread_over.shape["data"] > 1:
                 by_matrix = jax.lax.psum(by_matrix, "data")
@@ -107,7 +113,7 @@ def _cross_entropy(
     chosen = jnp.where(here, jnp.take_along_axis(logits, targets[:, None], 1)[:, 0], 0)
     logits = jnp.where(columns < real_columns, logits, _LOWEST)
     if execution.platform == "gpu":
-        top, total = top_and_total(logits)
+        top, total = _top_and_total(logits)
     else:
         top = logits.max(1)
         total = jnp.exp(logits - top[:, None]).sum(1)
@@ -118,7 +124,7 @@ def _cross_entropy(
     return jnp.log(total) + (top - chosen), probabilities - (columns == jnp.where(here, targets, -1)[:, None])
 
 
-def top_and_total(logits: Float[Array, "tokens columns"]) -> tuple[Array, Array]:
+def _top_and_total(logits: Float[Array, "tokens columns"]) -> tuple[Array, Array]:
     """Each row's maximum m and its sum of exp(logit - m), in one pass. A GPU has arithmetic to spare for that."""
 
     def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -127,6 +133,14 @@ def top_and_total(logits: Float[Array, "tokens columns"]) -> tuple[Array, Array]
         return jnp.maximum(left[0], right[0]), total
 
     return jax.lax.reduce((logits, jnp.ones_like(logits)), (jnp.float32(_LOWEST), jnp.float32(0)), merge, (1,))
+
+
+def _gathered(part: Array, execution: Execution) -> Array:
+    return part if execution.spread_over is None else jax.lax.all_gather(part, "fsdp", axis=1, tiled=True)
+
+
+def _scattered(x: Array, execution: Execution) -> Array:
+    return x if execution.spread_over is None else jax.lax.psum_scatter(x, "fsdp", scatter_dimension=1, tiled=True)
 
 
 def _padded(x: Array, multiple: int) -> Array:

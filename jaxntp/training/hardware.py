@@ -98,14 +98,18 @@ def rows_per_pass(model: ModelConfig, length: int, execution: Execution, memory:
 
 def fit_to_step(config: Config, execution: Execution, microbatch: int, memory: int | None = None) -> Execution:
     """Spend the memory that a pass leaves on speed, and decide whether to unroll. A CPU's memory is left alone."""
+    assert execution.mesh is not None
     model, tokens = config.model, microbatch // execution.row_shards * config.data.seq_len
     if memory is not None or execution.platform != "cpu":
         memory = memory or min(hosts.gather(_device_memory()))
         options = [dataclasses.replace(execution, saved=saved) for saved in _SAVED]
-        execution = next((each for each in options if tokens <= _tokens_that_fit(model, each, memory)), options[-1])
-        logits = (memory - estimate_memory(model, execution, tokens)) // 4 // _BYTES_PER_LOGIT
-        logits = max(execution.logits_per_chunk, min(logits, _MOST_LOGITS))
-        execution = dataclasses.replace(execution, logits_per_chunk=logits)
+        # Without `fsdp` a device has the whole head anyway.
+        smallest = dataclasses.replace(execution, saved=(), hold_head=execution.mesh.shape["fsdp"] == 1)
+        execution = next((each for each in options if tokens <= _tokens_that_fit(model, each, memory)), smallest)
+        if execution is not smallest:
+            logits = (memory - estimate_memory(model, execution, tokens)) // 4 // _BYTES_PER_LOGIT
+            logits = max(execution.logits_per_chunk, min(logits, _MOST_LOGITS))
+            execution = dataclasses.replace(execution, logits_per_chunk=logits)
     unroll = _unrolling_pays(config, execution) if model.unroll is None else model.unroll
     fold = execution.platform == "gpu" and tokens >= TOKENS_PER_CHANNEL * model.width
     return dataclasses.replace(execution, unroll=unroll, fold_norms=fold)
@@ -135,11 +139,11 @@ def estimate_memory(model: ModelConfig, execution: Execution, tokens: int) -> in
     """Roughly the most bytes that a step holds on a device that takes `tokens` tokens in a pass."""
     assert execution.mesh is not None
     tensor = execution.tensor_shards
-    # Weights, two moments, a gradient and its running sum; and the head's copy and gradient, which `fsdp` leaves whole.
+    # Weights, two moments, a gradient and its running sum.
     state = 20 * count_params(model) // (execution.mesh.shape["fsdp"] * tensor)
     head = (jnp.dtype(execution.dtype).itemsize + 4) * model.vocabulary * model.width // tensor
     logits = _BYTES_PER_LOGIT * min(tokens * model.vocabulary // tensor, execution.logits_per_chunk)
-    return state + head + logits + tokens * activation_bytes(model, execution)
+    return state + head * execution.hold_head + logits + tokens * activation_bytes(model, execution)
 
 
 def activation_bytes(model: ModelConfig, execution: Execution) -> int:

@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -44,6 +46,7 @@ def test_chunked_loss_and_gradient_equal_optax_on_dense_logits_with_an_uneven_la
         (AsOnGpu, (1, 1, 1), 131),
         (Execution, (1, 2, 2), 259),
         (AsOnGpu, (2, 1, 2), 256),
+        (functools.partial(Execution, hold_head=False), (2, 2, 1), 131),
         (AsOnGpu, (1, 1, 4), 5),  # the last device has padding alone
     ],
 )

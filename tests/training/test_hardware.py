@@ -38,6 +38,12 @@ def test_remat_keeps_what_the_memory_has_room_for(devices, gib, settings, saved,
     assert estimate_memory(config.model, execution, rows * config.data.seq_len) < gib * GIB
 
 
+def test_a_step_that_barely_fits_spends_nothing_on_speed():
+    _, execution, rows = fitted("gpu", 256, 9 * GIB, "llama-7b")
+    assert (rows, execution.saved, execution.unroll, execution.hold_head) == (1, (), False, False)
+    assert execution.logits_per_chunk == Execution().logits_per_chunk
+
+
 @pytest.mark.parametrize(
     ("platform", "settings", "unrolled"),
     [
