@@ -83,7 +83,9 @@ def add_rows(
         return jax.lax.optimization_barrier((Sums(loss, sums.by_matrix + _scattered(by_matrix, execution)), by_hidden))
 
     by_row = P(ROW_AXES)
-    add = execution.on_each_device(on_device if execution.hold_head else letting_go, (_OWN, _OWN, by_row, by_row, by_row), (_OWN, by_row))
+    add = execution.on_each_device(
+        on_device if execution.hold_head else letting_go, (_OWN, _OWN, by_row, by_row, by_row), (_OWN, by_row)
+    )
     return add(matrix, sums, hidden.astype(execution.dtype), batch["targets"], batch["weights"])
 
 
