@@ -17,18 +17,18 @@ from etils import epath
 from benchmarks.ours import default_step
 from jaxntp.batch import whole_rows
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
-from jaxntp.errors import UserError
-from jaxntp.kernels import choose_attention
-from jaxntp.kernels.check import find_mismatch, small_inputs
+from jaxntp.kernels.candidates import candidates
+from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.race import race
 from jaxntp.runs import checkpoints
 from jaxntp.training.loop import run_steps
 from jaxntp.training.mesh import place_batch
 from jaxntp.training.step import init_state
 
 SHAPES = (
-    {"length": 1000, "heads": 4, "kv_heads": 2, "head_dim": 64, "value_dim": 64, "dtype": "bfloat16"},
-    {"length": 129, "heads": 2, "kv_heads": 2, "head_dim": 128, "value_dim": 128, "dtype": "bfloat16"},
-    {"length": 511, "heads": 2, "kv_heads": 1, "head_dim": 32, "value_dim": 96, "dtype": "float32"},
+    Shape(3, 1000, 4, 2, 64, 64, "bfloat16"),
+    Shape(3, 129, 2, 2, 128, 128, "bfloat16"),
+    Shape(3, 511, 2, 1, 32, 96, "float32"),
 )
 RUN = Config(
     ModelConfig(layers=4, heads=4, width=256, vocab_size=1024),
@@ -38,20 +38,15 @@ RUN = Config(
 )
 
 
-def kernel(name: str, shapes: tuple[dict[str, Any], ...] = SHAPES) -> dict[str, str]:
-    """Output, largest logit and gradients, with and without segment ids."""
-    verdicts = {}
+def kernel(name: str, shapes: tuple[Shape, ...] = SHAPES) -> dict[str, str]:
+    """The verdict on each of the back end's tile sizes, at shapes that `jaxntp doctor` does not try by default."""
+    verdicts, device = {}, jax.devices()[0]
     for shape in shapes:
-        label = " ".join(f"{key}={value}" for key, value in shape.items())
-        try:
-            choose_attention(name, **shape, check=False)
-        except UserError as obstacle:
-            verdicts[label] = f"not offered: {obstacle}"
-            continue
-        mismatch = find_mismatch(
-            name, *small_inputs(**shape | {"dtype": jax.numpy.dtype(shape["dtype"])}), jax.devices()[0]
-        )
-        verdicts[label] = "matches the reference" if mismatch is None else f"FAILED: {mismatch}"
+        label = " ".join(f"{key}={value}" for key, value in shape._asdict().items())
+        names, left_out = candidates(name, shape, device, max_logit=False)
+        verdicts |= {f"{each} {label}": f"not offered: {cause}" for each, cause in left_out.items()}
+        for each, trial in race(names, shape, device, afresh=True).items():
+            verdicts[f"{each} {label}"] = f"FAILED: {trial.fault}" if trial.fault else "matches the reference"
     return verdicts
 
 

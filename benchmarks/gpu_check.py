@@ -25,7 +25,8 @@ def main() -> int:
         parser.error(f"JAX sees no GPU, only {device['kind']}. Install the [cuda] extra.")
 
     # A process for each kernel, since one that faults takes its CUDA context with it.
-    report = {"kernels": {name: alone(by_name("checks:kernel", name)) for name in ("blocked", "pallas", "mosaic")}}
+    names = "blocked", "triton", "mosaic", "cudnn"
+    report = {"kernels": {name: alone(by_name("checks:kernel", name)) for name in names}}
     report["training"] = alone(by_name("checks:training"))
     print(json.dumps(report, indent=2), flush=True)
     if not args.checks_only:

@@ -34,12 +34,14 @@ _FIGURES = ("traffic_bytes", "communicated_bytes", "flops", "launches", "modelle
 def model_step(config: Config, target: Target) -> dict[str, Any]:
     """Of the step that `train` would choose on `target`. Figures are those of one device."""
     from jaxntp.analysis.plan import planned_execution
-    from jaxntp.analysis.plan_compiler import lower_step, peak_memory
+    from jaxntp.analysis.plan_compiler import peak_memory, trace_step
     from jaxntp.training.hardware import choose_microbatch
 
     execution = planned_execution(config, target)
     microbatch = choose_microbatch(config, execution, target.memory)
-    program = lower_step(config, execution, microbatch=microbatch, rows=cases.ROWS, memory=target.memory).compile()
+    program = (
+        trace_step(config, execution, microbatch=microbatch, rows=cases.ROWS, memory=target.memory).lower().compile()
+    )
     tokens = config.train.batch_size * config.data.seq_len
     attention = tokens * attention_flops_per_token(config.model, config.data.seq_len) // target.devices
     parts = breakdown(operations(program.as_text() or ""), attention, ACCELERATORS[target.device_kind].peak_flops)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,16 @@ from jax.sharding import Mesh
 from benchmarks.attention import random_inputs
 from benchmarks.cases import ROWS
 from benchmarks.racing import Work
-from jaxntp.batch import Batch, whole_rows
+from jaxntp.batch import whole_rows
 from jaxntp.config import Config
-from jaxntp.kernels import flash_attention
+from jaxntp.kernels import choose_attention, flash_attention
 from jaxntp.model.huggingface_config import to_settings
 from jaxntp.model.huggingface_weights import to_tensors
+from jaxntp.training.attention import training_execution
 from jaxntp.training.cores import use_cores
-from jaxntp.training.hardware import choose_execution, choose_microbatch
+from jaxntp.training.hardware import choose_microbatch
 from jaxntp.training.mesh import build_mesh, place_batch
-from jaxntp.training.step import TrainState, init_state, make_step
+from jaxntp.training.step import init_state, make_step
 
 
 def device() -> dict[str, str]:
@@ -33,7 +35,7 @@ def default_step(config: Config) -> tuple[jax.stages.Wrapped, Mesh]:
     """The step that `jaxntp train` would choose here."""
     use_cores(config)
     mesh = build_mesh(config.mesh, config.model)
-    execution = choose_execution(config.model, config.data.seq_len, mesh)
+    execution = training_execution(config, mesh)
     return make_step(config, execution, microbatch=choose_microbatch(config, execution), rows=ROWS), mesh
 
 
@@ -45,10 +47,9 @@ def describe_for_peer(config: Config, file: Path) -> dict[str, Any]:
 
 
 def training(config: Config, ids: np.ndarray, *, tracking: bool) -> Work:
-    """Each step puts its batch on the device and, with `tracking`, fetches the metrics of the one before."""
+    """Each step puts its batch on the device and fetches the metrics of the one before."""
+    config = dataclasses.replace(config, train=dataclasses.replace(config.train, track_norms=tracking))
     step, mesh = default_step(config)
-    if not tracking:
-        step = jax.jit(functools.partial(_untracked, step), donate_argnums=0)
     state, batch, metrics = init_state(config, mesh), whole_rows(ids), None
     jax.block_until_ready(state)
 
@@ -62,28 +63,25 @@ def training(config: Config, ids: np.ndarray, *, tracking: bool) -> Work:
     return Work(once, _peak_bytes)
 
 
-def _untracked(step: jax.stages.Wrapped, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
-    """Nothing reads the norms, so the compiler removes them."""
-    after, metrics = step(state, batch)
-    return after._replace(tracking=state.tracking), {"train/loss": metrics["train/loss"]}
-
-
-def attention(shape: tuple[int, ...], dtype: str, implementation: str) -> Work:
-    """Forward and backward. `cudnn` is NVIDIA's, through JAX."""
-
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
-        if implementation == "cudnn":
-            return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn"), None
-        return flash_attention(q, k, v, implementation=implementation)
+def attention(shape: tuple[int, ...], dtype: str, implementation: str, documents: int) -> Work:
+    """Forward and backward. Ours get segment ids, as in training. `cudnn` gets a row for each document and no mask."""
+    _, rows, length, heads, head_dim = shape
+    arrays = [jnp.asarray(array, dtype) for array in random_inputs(shape)]
+    if implementation == "cudnn":
+        arrays, segment_ids = [x.reshape(rows * documents, -1, heads, head_dim) for x in arrays], None
+    else:
+        segment_ids = jnp.tile(1 + jnp.arange(length) * documents // length, (rows, 1))
+        sizes = {"length": length, "heads": heads, "kv_heads": heads, "head_dim": head_dim, "value_dim": head_dim}
+        implementation = choose_attention(implementation, rows=rows, dtype=dtype, **sizes).implementation
 
     @jax.jit
-    def both_ways(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> tuple[jax.Array, Any]:
-        out, backward, largest = jax.vjp(attend, q, k, v, has_aux=True)
-        gradients = backward(d_out)
+    def both_ways(segment_ids: jax.Array | None, *arrays: jax.Array) -> tuple[jax.Array, Any]:
+        attend = functools.partial(flash_attention, segment_ids=segment_ids, implementation=implementation)
+        out, backward, largest = jax.vjp(attend, *arrays[:3], has_aux=True)
+        gradients = backward(arrays[3])
         return jnp.abs(gradients[1][0, 0].astype(jnp.float32)).mean(), (out, gradients, largest)
 
-    arrays = [jnp.asarray(array, dtype) for array in random_inputs(shape)]
-    return Work(lambda: both_ways(*arrays)[0], _peak_bytes)
+    return Work(lambda: both_ways(segment_ids, *arrays)[0], _peak_bytes)
 
 
 def _peak_bytes() -> int | None:

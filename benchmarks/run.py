@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import itertools
 import json
 import os
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import cases
-from benchmarks.attention import LENGTHS, compare_attention
+from benchmarks.attention import DOCUMENTS, LENGTHS, compare_attention
 from benchmarks.racing import alone, by_name
 from benchmarks.steps import compare_steps
 
@@ -42,8 +43,8 @@ def measure(parts: Sequence[str], rounds: int, out: Path, report: dict[str, Any]
         for name, config in configs.items() if "steps" in parts else ():
             row = compare_steps(name, config, device, rounds)
             add("steps", row, _step_lines(row))
-    for length in LENGTHS[device["platform"]] if "attention" in parts else ():
-        row = compare_attention(length, device["platform"], rounds)
+    for length, documents in itertools.product(LENGTHS[device["platform"]], DOCUMENTS) if "attention" in parts else ():
+        row = compare_attention(length, documents, device["platform"], rounds)
         add("attention", row, _attention_lines(row))
     if "growth" in parts:
         row = _growth(configs, report.get("steps", []))
@@ -95,7 +96,10 @@ def _attention_lines(row: dict[str, Any]) -> list[str]:
         f"  {name:<10}{time:>9.2f} ms{row['ratios'][name]:>7.2f} x {row['peer']}"
         for name, time in row["milliseconds"].items()
     )
-    return [f"attention, (rows, length, heads, head_dim) = {tuple(row['shape'])}", *sides]
+    return [
+        f"attention, (rows, length, heads, head_dim) = {tuple(row['shape'])}, {row['documents']} documents a row",
+        *sides,
+    ]
 
 
 def main() -> None:

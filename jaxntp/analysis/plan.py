@@ -9,15 +9,17 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxntp.analysis.plan_compiler import compile_step, described_devices, lower_step
+from jaxntp.analysis.plan_compiler import compile_step, described_devices, trace_step
 from jaxntp.analysis.plan_targets import Target, has_compiler
 from jaxntp.config import Config
 from jaxntp.config.checks import require
+from jaxntp.kernels.implementations import family
 from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
 from jaxntp.training.accelerators import ACCELERATORS
-from jaxntp.training.hardware import check_batch, choose_execution, choose_microbatch, estimate_memory, fit_to_step
+from jaxntp.training.attention import training_execution
+from jaxntp.training.hardware import check_batch, choose_microbatch, estimate_memory, fit_to_step
 from jaxntp.training.mesh import abstract_mesh, build_mesh, host_rows
 from jaxntp.training.step import abstract_state
 
@@ -60,7 +62,7 @@ def make_plan(config: Config, target: Target) -> Plan:
     rows_per_device = microbatch // execution.row_shards
     if compiling:
         _log.info("compiling the train step for %s", target.name)
-        lowered = lower_step(config, execution, microbatch=microbatch, rows=_ROWS, memory=target.memory)
+        lowered = trace_step(config, execution, microbatch=microbatch, rows=_ROWS, memory=target.memory).lower()
         memory, refused, kernel_calls = compile_step(lowered)
     else:
         fitted = fit_to_step(config, execution, microbatch, target.memory)
@@ -83,7 +85,7 @@ def make_plan(config: Config, target: Target) -> Plan:
         seconds_per_step_at_peak=flops / (mesh.size * ACCELERATORS[target.device_kind].peak_flops),
         microbatch_size=microbatch,
         dtype=jnp.dtype(execution.dtype).name,
-        attention=execution.attention,
+        attention=family(execution.attention),
         kernel_calls=kernel_calls,
         state_bytes=state,
         memory_bytes=memory,
@@ -111,7 +113,7 @@ def planned_execution(config: Config, target: Target) -> Execution:
     mesh = build_mesh(config.mesh, config.model, described_devices(target))
     check_batch(config, mesh)
     host_rows(mesh, config.train.batch_size)  # for its refusal of a mesh that splits hosts unevenly
-    return choose_execution(config.model, config.data.seq_len, mesh, check=False)
+    return training_execution(config, mesh, check=False)
 
 
 def _assumed_execution(config: Config, target: Target) -> Execution:

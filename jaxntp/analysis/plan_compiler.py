@@ -57,14 +57,14 @@ def described_devices(target: Target) -> list[Any]:
     return topologies.get_topology_desc(f"{target.family}:{target.shape}", "tpu", **options).devices
 
 
-def lower_step(config: Config, execution: Execution, *, microbatch: int, rows: int, memory: int) -> jax.stages.Lowered:
+def trace_step(config: Config, execution: Execution, *, microbatch: int, rows: int, memory: int) -> jax.stages.Traced:
     assert execution.mesh is not None
     ids = jax.ShapeDtypeStruct((config.train.batch_size, config.data.seq_len), jnp.int32)
     batch = Batch(inputs=ids, targets=ids, segment_ids=ids, positions=ids, weights=ids.update(dtype=jnp.float32))
     step = make_step(config, execution, microbatch=microbatch, rows=rows, memory=memory)
     # Triton's kernels ask the mesh what they are compiled for, when this machine has no GPU to ask.
     with jax.sharding.use_abstract_mesh(execution.mesh.abstract_mesh):
-        return step.lower(abstract_state(config, execution.mesh), batch)
+        return step.trace(abstract_state(config, execution.mesh), batch)
 
 
 def compile_step(lowered: jax.stages.Lowered) -> Compiled:

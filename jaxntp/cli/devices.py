@@ -36,8 +36,9 @@ def join_hosts(args: argparse.Namespace) -> None:
         # Gloo, which connects CPU hosts, reports on the C library's stdout, where only results belong.
         sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
         os.dup2(2, 1)
-    if not hosts.is_first():
-        logging.getLogger("jaxntp").setLevel(logging.WARNING)
+        # Asking starts JAX's back ends, which a lone process has yet to set up.
+        if not hosts.is_first():
+            logging.getLogger("jaxntp").setLevel(logging.WARNING)
 
 
 def keep_compiled_programs() -> None:

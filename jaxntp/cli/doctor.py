@@ -11,6 +11,7 @@ from typing import Any
 from jaxntp.cli.devices import add_cluster_flags, join_hosts, keep_compiled_programs
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.loading import load_config, split_words
+from jaxntp.training.compilers import overlap_collectives
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     from jaxntp.analysis.doctor import SMALL, examine
     from jaxntp.training.cores import use_cores
 
+    overlap_collectives()
     join_hosts(args)
     use_cores(config or SMALL)
     keep_compiled_programs()

@@ -1,4 +1,4 @@
-"""Choose what a config leaves to the machine: the type of products, the kernel, the microbatch, what is kept."""
+"""Choose what a config leaves to the machine: the type of products, the microbatch, what is kept."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxntp import hosts
 from jaxntp.config import Config, ModelConfig
 from jaxntp.config.checks import require
-from jaxntp.kernels import choose_attention
+from jaxntp.kernels.candidates import nvidia_generation
 from jaxntp.kernels.passes import RESIDUALS
 from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
@@ -35,31 +35,11 @@ _CPU_FLOPS_TO_UNROLL = 1e13
 """Of a run, for each layer: a minute or two, so that a few percent of it repay the compiler."""
 
 
-def choose_execution(model: ModelConfig, length: int, mesh: Mesh, *, check: bool = True) -> Execution:
-    """On an accelerator this also checks the kernel against the reference, unless `check` is false."""
-    device = mesh.local_devices[0]
-    dtype = choose_dtype(model, device)
-    shards = mesh.shape["tensor"]
-    choice = choose_attention(
-        model.attention,
-        length=length,
-        heads=model.heads // shards,
-        kv_heads=model.key_heads // shards,
-        head_dim=model.key_width,
-        value_dim=model.value_width,
-        dtype=dtype,
-        device=device,
-        check=check,
-    )
-    return Execution(choice.implementation, dtype, mesh)
-
-
 def choose_dtype(model: ModelConfig, device: Any) -> Any:
     if model.dtype != "auto":
         return jnp.dtype(model.dtype)
-    # NVIDIA GPUs multiply bfloat16 from compute capability 8 (Ampere). AMD's report a name such as gfx942.
-    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    lacks_bfloat16 = device.platform == "cpu" or (generation.isdigit() and int(generation) < 8)
+    # NVIDIA GPUs multiply bfloat16 from Ampere on.
+    lacks_bfloat16 = device.platform == "cpu" or (nvidia_generation(device) or 8) < 8
     return jnp.dtype(jnp.float32 if lacks_bfloat16 else jnp.bfloat16)
 
 

@@ -24,8 +24,9 @@ from jaxntp.runs.loading import load_sharded
 from jaxntp.runs.lock import sole_writer
 from jaxntp.runs.metrics import MetricsLog
 from jaxntp.training import inputs as run_inputs
+from jaxntp.training.attention import training_execution, write_record
 from jaxntp.training.evaluation import evaluate
-from jaxntp.training.hardware import check_batch, choose_execution, choose_microbatch
+from jaxntp.training.hardware import check_batch, choose_microbatch
 from jaxntp.training.inputs import Inputs
 from jaxntp.training.loop import Row, run_steps
 from jaxntp.training.mesh import build_mesh, host_rows, param_shardings, place_batch
@@ -89,12 +90,13 @@ def train(config: Config, out: epath.PathLike, watcher: Watcher | None = None) -
     )
     hosts.require_same("the corpus's fingerprint", inputs.corpus.fingerprint)
     hosts.require_same("the settings' hash", _settings_hash(inputs.config))
-    execution = hosts.together(lambda: choose_execution(inputs.config.model, config.data.seq_len, mesh))
+    execution = training_execution(inputs.config, mesh, run)
     hosts.require_same("the attention implementation", execution.attention)
 
     with contextlib.ExitStack() as held:
         confirm = hosts.together(lambda: held.enter_context(sole_writer(run.path)) if hosts.is_first() else None)
         hosts.on_first(lambda: _write_inputs(run, inputs, stored))
+        hosts.on_first(lambda: write_record(run, inputs.config, execution))
         _stored_config(run)  # refuses a folder that the other hosts cannot see
         state = _restored_state(run, inputs.config, mesh)
         if state is None:

@@ -15,8 +15,8 @@ from jaxntp import data, hosts
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.training.attention import choose_execution
 from jaxntp.training.evaluation import evaluate
-from jaxntp.training.hardware import choose_execution
 
 _TOKENS_PER_COUNT = 2**20
 _LARGEST_EXPONENT = 700
@@ -55,7 +55,7 @@ def score_lengths(
     """`progress` is given the length, the batches done and their number."""
     settings: dict[str, Any] = {"attention": "auto", "dtype": dtype or model.config.dtype}
     shape = dataclasses.replace(model.config, **settings)
-    execution = hosts.together(lambda: choose_execution(shape, max(lengths), mesh))
+    execution = choose_execution(shape, max(lengths), mesh)
     results = []
     for length in lengths:
         rows = data.scoring_rows(documents, length, config.packing)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jaxntp
 from jaxntp import data
 from jaxntp.config.loading import FORMAT_VERSION
+from jaxntp.kernels.implementations import family
 from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
 from jaxntp.runs.folder import RunFolder
@@ -42,7 +43,8 @@ def summarize(
         "unigram_loss": data.unigram_loss([rows], [test_rows], config.model.vocabulary),
         **({"norms": {name: last[f"norms/{name}"] for name in _NORMS}} if config.train.track_norms else {}),
         "tokens_per_second": tokens_per_second,
-        "attention": execution.attention,
+        "attention": family(execution.attention),
+        "kernel": execution.attention,
         "dtype": jnp.dtype(execution.dtype).name,
         "microbatch_size": microbatch,
         "devices": {

@@ -5,10 +5,12 @@ import dataclasses
 import pytest
 
 from benchmarks import cases, checks
+from benchmarks.attention import compare_attention
 from benchmarks.racing import Result, speed_ratio
 from benchmarks.steps import compare_steps, require_same_losses
 from jaxntp.config import DataConfig, ModelConfig, TrainConfig
 from jaxntp.config.loading import load_config
+from jaxntp.kernels.passes import Shape
 from jaxntp.model.decoder import count_params
 
 
@@ -43,7 +45,7 @@ def test_both_sides_take_the_same_two_steps_and_an_unknown_device_gets_no_mfu(bl
 
 @pytest.mark.slow
 def test_the_gpu_checks_pass_on_a_cpu_at_a_small_size():
-    shape = {"length": 64, "heads": 2, "kv_heads": 1, "head_dim": 16, "value_dim": 16, "dtype": "float32"}
+    shape = Shape(2, 64, 2, 1, 16, 16, "float32")
     assert list(checks.kernel("pallas", (shape,)).values()) == ["matches the reference"]
     small = dataclasses.replace(
         checks.RUN,
@@ -52,3 +54,9 @@ def test_the_gpu_checks_pass_on_a_cpu_at_a_small_size():
         train=TrainConfig(steps=100, batch_size=16),
     )
     assert checks.training(small, files="s*.py")["passed"]
+
+
+@pytest.mark.slow
+def test_packed_documents_give_the_gradient_of_the_peers_separate_rows():
+    row = compare_attention(64, 4, "cpu", rounds=2)
+    assert row["ratios"].keys() == {"blocked", "sdpa"} and not row["failures"]

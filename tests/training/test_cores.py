@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -31,3 +32,10 @@ def test_a_fresh_process_gets_its_cores_unless_the_user_has_chosen(chosen):
     program = "import jax; from jaxntp.training import cores as c; c.use_cores(c.Config()); print(jax.device_count())"
     count = int(subprocess.check_output([sys.executable, "-c", program], env=os.environ | chosen))
     assert count == (3 if chosen else max(count for count in (1, 2, 4, 8) if count <= cores()))
+
+
+@pytest.mark.slow
+def test_the_train_command_itself_gets_its_cores(tiny_settings, tmp_path):
+    train = [sys.executable, "-m", "jaxntp", "train", *tiny_settings, "--out", tmp_path / "run", "--json"]
+    devices = json.loads(subprocess.check_output(train))["devices"]["count"]
+    assert devices == max(count for count in (1, 2, 4) if count <= cores())

@@ -111,3 +111,19 @@ def test_two_hosts_sweep_past_a_failed_cell(two_hosts, tiny_settings, tiny_run, 
     (out, _), _ = outputs(processes, status=1)
     assert [cell["status"] for cell in json.loads(out)["cells"]] == ["failed", "finished"]
     assert_same_metrics(tmp_path / "sweep/good/seed-0", tiny_run)
+
+
+@pytest.mark.slow
+def test_two_hosts_race_and_take_one_kernel(two_hosts, tiny_settings, tmp_path):
+    words = "model.attention=pallas", "data.seq_len=256", "train.steps=2", "--out", tmp_path / "run", "--json"
+    (out, _), _ = outputs(two_hosts("train", *tiny_settings, *words))
+    trials = [json.loads(next((tmp_path / f"cache-{host}/attention").iterdir()).read_text()) for host in range(2)]
+    assert trials[0].keys() == trials[1].keys() == {"tpu:128", "tpu:256"}
+    assert json.loads(out)["kernel"] == min(trials[0], key=lambda name: max(own[name][0] for own in trials))
+
+
+@pytest.mark.slow
+def test_doctor_on_two_hosts_prints_one_report_of_all_devices(two_hosts):
+    (out, _), (silent, _) = outputs(two_hosts("doctor", "model.layers=1", "data.seq_len=16", "--json"))
+    report = json.loads(out)
+    assert (report["healthy"], report["devices"]["count"], report["devices"]["hosts"], silent) == (True, 4, 2, "")

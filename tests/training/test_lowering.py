@@ -3,11 +3,11 @@
 import re
 from types import SimpleNamespace
 
-import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
+from jaxntp.analysis.plan_compiler import trace_step
 from jaxntp.analysis.plan_targets import find_target
 from jaxntp.config.loading import load_config
 from jaxntp.kernels.candidates import candidates
@@ -15,7 +15,6 @@ from jaxntp.kernels.passes import Shape
 from jaxntp.model.execution import Execution
 from jaxntp.training.hardware import choose_microbatch
 from jaxntp.training.mesh import abstract_mesh
-from jaxntp.training.step import abstract_state, make_step
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 CALLS = {"tpu": "tpu_custom_call", "triton": "triton", "mosaic": "mosaic_gpu"}
@@ -36,16 +35,11 @@ def test_the_step_lowers_with_every_kernel_that_would_race(target, preset):
     kernels, _ = candidates("pallas", shape, device, max_logit=True)
     assert len(kernels) >= 2
 
-    ids = jax.ShapeDtypeStruct((config.train.batch_size, length), jnp.int32)
-    batch = dict.fromkeys(("inputs", "targets", "segment_ids", "positions"), ids)
-    batch["weights"] = ids.update(dtype=jnp.float32)
     for kernel in kernels:
         execution = Execution(kernel, jnp.dtype(jnp.bfloat16), mesh)
         microbatch = choose_microbatch(config, execution, target.memory)
-        step = make_step(config, execution, microbatch=microbatch, rows=2**30, memory=target.memory)
         with use_abstract_mesh(mesh):
-            text = (
-                step.trace(abstract_state(config, mesh), batch).lower(lowering_platforms=(target.platform,)).as_text()
-            )
+            traced = trace_step(config, execution, microbatch=microbatch, rows=2**30, memory=target.memory)
+            text = traced.lower(lowering_platforms=(target.platform,)).as_text()
         calls = "\n".join(re.findall(rf"custom_call @[^(]*{CALLS[kernel.partition(':')[0]]}.*", text))
         assert "forward_kernel" in calls and ("backward_kernel" if on_tpu else "key_kernel") in calls

@@ -24,7 +24,8 @@ from jaxntp.model.execution import Execution
 from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.loading import load_sharded
-from jaxntp.training.hardware import choose_dtype, choose_execution
+from jaxntp.training.attention import choose_execution
+from jaxntp.training.hardware import choose_dtype
 from jaxntp.training.mesh import build_mesh, param_shardings
 
 Report = dict[str, Any]
@@ -147,7 +148,7 @@ def _corpus(folder: RunFolder, config: Config, options: Options) -> data.Corpus:
 
 
 def _execution(model: ModelConfig, context: int, mesh: Mesh) -> Execution:
-    return hosts.together(lambda: choose_execution(dataclasses.replace(model, attention="auto"), context, mesh))
+    return choose_execution(dataclasses.replace(model, attention="auto"), context, mesh)
 
 
 def _exact_execution(model: ModelConfig, context: int, mesh: Mesh) -> Execution:

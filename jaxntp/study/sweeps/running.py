@@ -16,8 +16,8 @@ from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell
 from jaxntp.study.sweeps.results import FAILURE, GROUPS, SCORES
+from jaxntp.training.attention import choose_execution
 from jaxntp.training.evaluation import evaluate
-from jaxntp.training.hardware import choose_execution
 from jaxntp.training.mesh import build_mesh
 from jaxntp.training.run import Watcher, train
 from jaxntp.training.scoring import score_lengths
@@ -78,7 +78,7 @@ def _scores(model: LanguageModel, config: Config, asked: Config, lengths: Sequen
     ]
     # The model that `score_lengths` compiles for, so that the training length is compiled once.
     shape = dataclasses.replace(config.model, attention="auto")
-    execution = hosts.together(lambda: choose_execution(shape, config.data.seq_len, mesh))
+    execution = choose_execution(shape, config.data.seq_len, mesh)
 
     def by_group(documents: data.Documents) -> dict[str, list[float]]:
         total = data.training_rows(documents, config.data.seq_len, config.data.packing).tokens
