@@ -135,6 +135,7 @@ def _steps(config: Config, mesh: Mesh) -> dict[str, Any]:
         should_stop=lambda: bool(recorded) and time.perf_counter() - recorded[0][0] > _SECONDS,
     )
     (compiled, first_loss, _), (_, last_loss, rate) = recorded[0], recorded[-1]
+    assert rate is not None, "the loop is asked to stop only after its first step, and then takes another"
     peak = peak_flops(mesh.local_devices[0].device_kind)
     return {
         "block": config.model.block,
