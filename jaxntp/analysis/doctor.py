@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,10 @@ import jaxntp
 from jaxntp import hosts
 from jaxntp.analysis import installation
 from jaxntp.batch import Batch, whole_rows
-from jaxntp.config import Config, DataConfig, ModelConfig, TrainConfig
+from jaxntp.config import Config
+from jaxntp.config.loading import build_config, load_config, parse_overrides
 from jaxntp.errors import UserError
-from jaxntp.kernels.candidates import candidates
+from jaxntp.kernels.candidates import candidates, lost_kernel
 from jaxntp.kernels.choice import worst_of
 from jaxntp.kernels.passes import Shape
 from jaxntp.kernels.race import race
@@ -37,17 +40,21 @@ _ROWS = 2**30
 _STEPS, _SECONDS = 30, 10.0
 """Training stops at whichever comes first, not counting the step that compiles."""
 
-SMALL = Config(
-    ModelConfig(layers=6, heads=4, width=128, vocab_size=6400), DataConfig(seq_len=512), TrainConfig(batch_size=8)
-)
-"""For a CPU: the shape of miniNTP-7."""
+_GPT_2 = {"block": "gpt2", "layers": 12, "heads": 12, "width": 768, "vocab_size": 50_257}
+_MININTP_7 = {"layers": 6, "heads": 4, "width": 128, "vocab_size": 6400}
 
 
-def examine(config: Config | None = None) -> dict[str, Any]:
-    """What was found, as far as the machine allowed. `problems` has a cause and a remedy in each entry.
+def trial_config(source: str | None, overrides: Sequence[str], platform: str, devices: int) -> Config:
+    """Under the overrides: a preset or file, or else GPT-2 124M for an accelerator and miniNTP-7 for a CPU."""
+    if source is not None:
+        return load_config(source, overrides)
+    model, rows, length = (_MININTP_7, math.lcm(8, devices), 512) if platform == "cpu" else (_GPT_2, 16 * devices, 1024)
+    settings = {"data.seq_len": length, "train.batch_size": rows, "train.learning_rate": 1e-3}
+    return build_config({f"model.{key}": value for key, value in model.items()}, settings, parse_overrides(overrides))
 
-    With no `config`, the model is GPT-2 124M on 16 rows of 1,024 for each accelerator, or `SMALL` on a CPU.
-    """
+
+def examine(source: str | None = None, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """What was found, as far as the machine allowed. `problems` has a cause and a remedy in each entry."""
     report: dict[str, Any] = {"versions": installation.versions(), "devices": None, "attention": None, "steps": None}
     problems: list[str] = []
     try:
@@ -66,23 +73,28 @@ def examine(config: Config | None = None) -> dict[str, Any]:
             "hosts": jax.process_count(),
             "memory_bytes": (device.memory_stats() or {}).get("bytes_limit"),
         }
-        config = (config or _default_config(device)).resolved(_ROWS)
+        config = trial_config(source, overrides, device.platform, jax.device_count()).resolved(_ROWS)
         mesh = build_mesh(config.mesh, config.model)
         check_batch(config, mesh)
-        report["attention"] = _kernels(training_shape(config, mesh), device, problems)
-        try:
-            report["steps"] = _steps(config, mesh)
-        except UserError as error:
-            problems.append(str(error))
+        parts = {
+            "attention": lambda: _kernels(training_shape(config, mesh), device, problems),
+            "steps": lambda: _steps(config, mesh),
+        }
+        for name, part in parts.items():
+            try:
+                report[name] = part()
+            except Exception as error:  # What a broken machine raises is the finding.
+                problems.append(_finding(name, error))
         problems = list(dict.fromkeys(problem for each in hosts.gather(problems) for problem in each))
     return {"healthy": not problems, "problems": problems, **report}
 
 
-def _default_config(device: Any) -> Config:
-    if device.platform == "cpu":
-        return dataclasses.replace(SMALL, train=TrainConfig(batch_size=int(np.lcm(8, jax.device_count()))))
-    model = ModelConfig("gpt2", layers=12, heads=12, width=768, vocab_size=50_257)
-    return Config(model, DataConfig(seq_len=1024), TrainConfig(batch_size=16 * jax.device_count(), learning_rate=6e-4))
+def _finding(part: str, error: Exception) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    smaller = "See whether another process holds the device's memory, or lower train.microbatch_size."
+    return f"The {part} could not run ({cause}). {smaller if 'RESOURCE_EXHAUSTED' in cause else 'Please report this.'}"
 
 
 def _kernels(shape: Shape, device: Any, problems: list[str]) -> dict[str, Any]:
@@ -91,6 +103,7 @@ def _kernels(shape: Shape, device: Any, problems: list[str]) -> dict[str, Any]:
     for back_end in ("tpu", "triton") if device.platform == "cpu" else ():
         more, causes = candidates(back_end, shape, device, max_logit=False)
         names, left_out = names + more, left_out | causes
+    problems += filter(None, [lost_kernel(names, left_out, device)])
     trials = worst_of(hosts.gather(race(names, shape, device, afresh=True)))
     ours = [name for name in trials if ":" in name]
     none_runs = all(trials[name].fault for name in ours)

@@ -6,11 +6,13 @@ The exit status is 1 if there is a problem.
 from __future__ import annotations
 
 import argparse
+import contextlib
 from typing import Any
 
 from jaxntp.cli.devices import add_cluster_flags, join_hosts, keep_compiled_programs
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
-from jaxntp.config.loading import load_config, split_words
+from jaxntp.config.loading import split_words
+from jaxntp.errors import UserError
 from jaxntp.training.compilers import overlap_collectives
 
 
@@ -19,24 +21,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="SETTING",
-        help="as for train, to try your own model (default: GPT-2 124M, or a small model on a CPU)",
+        help="as for train; with no preset or file, the model is GPT-2 124M, or miniNTP-7 on a CPU",
     )
     add_json_flag(parser)
     add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load_config(*split_words(args.words)) if args.words else None
+    source, overrides = split_words(args.words)
 
     from jaxntp import hosts
-    from jaxntp.analysis.doctor import SMALL, examine
+    from jaxntp.analysis.doctor import examine, trial_config
     from jaxntp.training.cores import use_cores
 
     overlap_collectives()
     join_hosts(args)
-    use_cores(config or SMALL)
+    with contextlib.suppress(UserError):  # the settings may be for an accelerator's model; `examine` judges them
+        use_cores(trial_config(source, overrides, "cpu", 1))
     keep_compiled_programs()
-    report = examine(config)
+    report = examine(source, overrides)
     if report["devices"] is None or hosts.is_first():
         (print_json if args.json else _print_report)(report)
     return 0 if report["healthy"] else 1
@@ -48,6 +51,7 @@ def _print_report(report: dict[str, Any]) -> None:
         memory = f", each with {devices['memory_bytes'] / 2**30:.1f} GiB for JAX" if devices["memory_bytes"] else ""
         hosts = f" on {devices['hosts']} hosts" * (devices["hosts"] > 1)
         stdout.print(f"Devices: {devices['count']} x {devices['kind']}{hosts}{memory}\n")
+    if report["attention"]:
         _print_attention(report["attention"], interpreted=devices["platform"] == "cpu")
     if steps := report["steps"]:
         mfu = "unknown for this device" if steps["mfu"] is None else f"{steps['mfu']:.1%}"

@@ -30,6 +30,18 @@ def candidates(requested: str, shape: Shape, device: Any, *, max_logit: bool) ->
     return names, left_out
 
 
+def lost_kernel(names: list[str], left_out: dict[str, str], device: Any) -> str | None:
+    """The cause and the remedy, if a GPU has no kernel of ours only because of JAX's version."""
+    if device.platform != "gpu" or set(names) & set(implementations.KERNELS) or "triton" not in left_out:
+        return None
+    if left_out["triton"] != implementations.absence("triton"):
+        return None
+    return (
+        f"{device.device_kind} is left without a fused attention kernel of ours, because {left_out['triton']}. "
+        "Install JAX as 'jax[cuda13]<0.12.2', or 'jax[cuda12]<0.12.2'."
+    )
+
+
 def nvidia_generation(device: Any) -> int | None:
     """The major compute capability: 8 for Ampere, 9 for Hopper. NVIDIA's read "9.0", and AMD's "gfx942"."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]

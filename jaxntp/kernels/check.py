@@ -16,8 +16,11 @@ from jaxntp.kernels.passes import Inputs, Shape, pad_to
 PARTS = ("output", "largest logit", "gradient of q", "gradient of k", "gradient of v")
 TOLERANCES = {4: 2e-4, 2: 2e-2}
 """By the bytes in a number. Wide enough for an accelerator's approximate exponential, too narrow for a wrong mask."""
-PIECE = 4096
-"""No document here crosses a multiple of this, so that the reference can take a long row a piece at a time."""
+PIECE = 5000
+"""No document here crosses a multiple of this, so that the reference can take a long row a piece at a time.
+
+It is no power of 2, so that documents do cross the edges of tiles and of the TPU kernel's windows.
+"""
 _LAYOUTS = (
     (1,) * 14 + (2,) * 3 + (3,) + (2,) * 2 + (0,) * 3,
     (1,) * 23,

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxntp.errors import UserError
 from jaxntp.kernels import implementations
-from jaxntp.kernels.candidates import candidates
+from jaxntp.kernels.candidates import candidates, lost_kernel
 from jaxntp.kernels.passes import Shape
 from jaxntp.kernels.race import Trial, race
 
@@ -49,15 +49,21 @@ def choose_attention(
     The shape is that of one call on `device`, by default the first local one. With `check=False` nothing is run and
     the choice is a guess, as for a device that can only be compiled for. `max_logit=False` lets cuDNN compete.
     `keep` is an earlier choice, which stays if it is allowed and still matches. `gather` gives every host's JSON
-    value; with it, all hosts call this together and get one answer.
+    value; with it, all hosts call this together with the same `keep`, and get one answer.
     """
     implementations.check_name(requested)
     device = device or jax.local_devices()[0]
     shape = Shape(rows, length, heads, kv_heads, head_dim, value_dim, jnp.dtype(dtype).name)
     names, left_out = candidates(requested, shape, device, max_logit=max_logit)
     causes = ", and ".join(dict.fromkeys(left_out.values()))
+    # From here on every host must take the same branches, whatever it has installed.
+    by_host = gather(names)
+    shared = [name for name in by_host[0] if all(name in theirs for theirs in by_host)]
+    names, causes = shared, causes if shared == names else "another host cannot run the same kernels"
     if not names:
         raise implementations.refusal(requested, causes)
+    if remedy := lost_kernel(names, left_out, device):
+        logger.warning(remedy)
 
     def trials(names: list[str]) -> dict[str, Trial]:
         return worst_of(gather(race(names, shape, device)))

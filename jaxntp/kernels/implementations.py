@@ -78,10 +78,15 @@ def obstacle(name: str, shape: Shape) -> str | None:
         return None
     if shape.head_dim > (widest := BACK_ENDS[name].widest_head):
         return f"heads of {shape.head_dim} are wider than the kernel's limit of {widest}"
+    return absence(name)
+
+
+def absence(back_end: str) -> str | None:
+    """That the installed JAX lacks a back end, if it does."""
     try:
-        importlib.import_module(f"jaxntp.kernels.{name}")
+        importlib.import_module(f"jaxntp.kernels.{back_end}")
     except ImportError:
-        return f"jax {jax.__version__} has no {BACK_ENDS[name].title} back end"
+        return f"jax {jax.__version__} has no {BACK_ENDS[back_end].title} back end"
     return None
 
 

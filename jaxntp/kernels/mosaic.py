@@ -35,6 +35,8 @@ from jaxntp.kernels.tiles import Softmax
 HELD = 64
 """The rows of one `wgmma`."""
 STAGES = 2
+# An axis of the caller's mesh with the same name would silently be taken in place of the grid's.
+_GRID = _ROW, _HEAD, _BLOCK = "jaxntp_row", "jaxntp_head", "jaxntp_block"
 
 
 def attend(inputs: Inputs, tile: int) -> tuple[Array, Array]:
@@ -133,7 +135,7 @@ def _inner(left: Any, right: Any) -> Array:
 
 
 def _queries(refs: Any, upstream: Any, head: Array, span: Any) -> dict[str, Any]:
-    row = lax.axis_index("batch")
+    row = lax.axis_index(_ROW)
     blocks = {"q": refs.q.at[row, span, head], "query_ids": refs.segment_ids.at[row, span]}
     if upstream is not None:
         blocks["d_out"] = upstream.d_out.at[row, span, head]
@@ -142,7 +144,7 @@ def _queries(refs: Any, upstream: Any, head: Array, span: Any) -> dict[str, Any]
 
 
 def _keys(refs: Any, head: Array, span: Any) -> dict[str, Any]:
-    row = lax.axis_index("batch")
+    row = lax.axis_index(_ROW)
     return {"k": refs.k.at[row, span, head], "v": refs.v.at[row, span, head], "key_ids": refs.segment_ids.at[row, span]}
 
 
@@ -153,13 +155,13 @@ def _visibility(buffers: Any, queries: Any, keys: Any, query_axis: int = 0) -> A
 
 
 def _walk_of(walk_refs: Any, held: Any) -> walks.Walk:
-    return walks.Walk(*(ref[lax.axis_index("batch"), lax.div(held.start, jnp.int32(HELD))] for ref in walk_refs))
+    return walks.Walk(*(ref[lax.axis_index(_ROW), lax.div(held.start, jnp.int32(HELD))] for ref in walk_refs))
 
 
 def _held_queries(refs: Any) -> tuple[Array, Array, Any]:
     """The row, head and positions of this program. The last queries have the most work, so they start first."""
-    first = refs.q.shape[1] - (lax.axis_index("block") + 1) * HELD
-    return lax.axis_index("batch"), lax.axis_index("head"), pl.ds(first, HELD)
+    first = refs.q.shape[1] - (lax.axis_index(_BLOCK) + 1) * HELD
+    return lax.axis_index(_ROW), lax.axis_index(_HEAD), pl.ds(first, HELD)
 
 
 def _over_keys(walk_refs: Any, refs: Any, upstream: Any, step: int, work: Callable[..., Any], carry: Any) -> Any:
@@ -212,7 +214,7 @@ def _key_kernel(
     walk_refs: Any, refs: Any, upstream: Any, dk_ref: Any, dv_ref: Any, *, step: int, softmax: Softmax
 ) -> None:
     """Every head of the group comes by in turn, for one tile of queries after another."""
-    row, kv_head, column = (lax.axis_index(name) for name in ("batch", "head", "block"))
+    row, kv_head, column = map(lax.axis_index, _GRID)
     group, keys = refs.q.shape[2] // refs.k.shape[2], pl.ds(column * HELD, HELD)
     walk = _walk_of(walk_refs, keys)
 
@@ -248,7 +250,7 @@ def _call(
         functools.partial(kernel, step=step, softmax=softmax),
         out_type=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results],
         grid=(batch, heads, length // HELD),
-        grid_names=("batch", "head", "block"),
+        grid_names=_GRID,
         compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
         kernel_name=f"attention{kernel.__name__}",
         interpret=interpret,

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh
 
+from jaxntp.errors import UserError
 from jaxntp.kernels import check, implementations
 from jaxntp.kernels.passes import Shape
 from jaxntp.machine import cache_folder
@@ -36,25 +38,42 @@ class Trial(NamedTuple):
     fault: str | None = None
     """Why it was: a clause that can follow "because"."""
     wrong: bool = False
-    """It ran, and gave other numbers than the reference."""
+    """It gave other numbers than the reference, or took the device down. Any other fault may be a passing one."""
+
+
+class _Crash(Exception):
+    """Its arguments are the name and the trial of an implementation after which the device no longer answers."""
 
 
 def race(names: Sequence[str], shape: Shape, device: Any, *, afresh: bool = False) -> dict[str, Trial]:
-    """Each implementation's trial, from memory if all have had one on this device and shape under these versions."""
+    """Each implementation's trial, from memory if it has had one on this device and shape under these versions."""
     file, known = _memory(shape, device), {}
     # A memory that is missing, half written or read-only costs only time.
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         known = {name: Trial(*trial) for name, trial in json.loads(file.read_bytes()).items()}
-    if afresh or not known.keys() >= set(names):
-        # A mesh of its own, so that all runs on this device alone whatever mesh the caller has set.
-        with jax.set_mesh(Mesh([device], ("device",), axis_types=(AxisType.Auto,))):
-            known |= _trials(names, shape)
-        # If none ran, the trouble is the device's, and may pass.
-        if any(known[name].fault is None for name in names):
-            with contextlib.suppress(OSError):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(json.dumps(known))
+    untried = [name for name in names if afresh or name not in known]
+    try:
+        # Outside any trace of the caller's, and on this device alone whatever mesh the caller has set.
+        with jax.core.eval_context(), jax.set_mesh(Mesh([device], ("device",), axis_types=(AxisType.Auto,))):
+            known |= _trials(untried, shape) if untried else {}
+    except _Crash as crash:
+        name, trial = crash.args
+        _remember(file, known | {name: trial})
+        raise UserError(
+            f"The device stopped answering while the attention of {name} was tried: {trial.fault}. "
+            "Start again, and that kernel will be left out; or set model.attention=blocked."
+        ) from None
+    # If none passed, the trouble is likely the device's.
+    if untried and any(known[name].fault is None for name in names):
+        _remember(file, known)
     return {name: known[name] for name in names}
+
+
+def _remember(file: Path, trials: dict[str, Trial]) -> None:
+    settled = {name: trial for name, trial in trials.items() if trial.fault is None or trial.wrong}
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settled))
 
 
 def _memory(shape: Shape, device: Any) -> Path:
@@ -67,29 +86,49 @@ def _memory(shape: Shape, device: Any) -> Path:
 def _trials(names: Sequence[str], shape: Shape) -> dict[str, Trial]:
     problem = check.random_problem(shape)
     expected = check.expected_parts(*problem)
-    trials, calls = {}, {}
-    # Plain XLA goes first: a kernel that faults takes the device's context with it.
-    for name in sorted(names, key=lambda name: name != "blocked"):
+    trials: dict[str, Trial] = {}
+    calls: dict[str, Callable[[], Any]] = {}
+
+    def checked(name: str) -> Trial:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+            mismatch = check.find_mismatch(calls[name](), expected, max_logit=name != "cudnn")
+        return Trial(None, mismatch, wrong=True) if mismatch else Trial(_seconds(calls[name], 1))
+
+    def timed_again(seconds: float, name: str) -> Trial:
+        """Noise only ever adds time."""
+        return Trial(min(seconds, _seconds(calls[name], min(_MOST_CALLS, 1 + int(_SECONDS_PER_TURN / seconds)))))
+
+    for name in names:
         _log.info("checking and timing the attention of %s", name)
         program = jax.jit(functools.partial(check.both_ways, functools.partial(implementations.run, name)))
         calls[name] = functools.partial(program, *problem)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-                mismatch = check.find_mismatch(calls[name](), expected, max_logit=name != "cudnn")
-            trials[name] = Trial(None, mismatch, wrong=True) if mismatch else Trial(_seconds(calls[name], 1))
-        except Exception as error:  # Each compiler on the way has exceptions of its own.
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            trials[name] = Trial(None, f"it failed to compile or run ({cause})")
-
-    # In turns, so that a device that warms up or is shared treats all alike. Noise only ever adds time.
-    best = {name: trial.seconds for name, trial in trials.items() if trial.seconds is not None}
+        trials[name] = _guarded(checked, name)
+    # In turns, so that a device that warms up or is shared treats all alike.
     for _ in range(_ROUNDS):
+        best = {name: trial.seconds for name, trial in trials.items() if trial.seconds is not None}
         for name, seconds in best.items():
-            if len(best) > 1 and seconds < _HOPELESS * min(best.values()):
-                repeats = min(_MOST_CALLS, 1 + int(_SECONDS_PER_TURN / seconds))
-                best[name] = min(seconds, _seconds(calls[name], repeats))
-    return trials | {name: Trial(seconds) for name, seconds in best.items()}
+            if seconds < _HOPELESS * min(best.values()):
+                trials[name] = _guarded(functools.partial(timed_again, seconds), name)
+    return trials
+
+
+def _guarded(attempt: Callable[[str], Trial], name: str) -> Trial:
+    try:
+        return attempt(name)
+    except Exception as error:  # Each compiler on the way has exceptions of its own.
+        fault = f"it failed to compile or run ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+    if not _device_answers():
+        raise _Crash(name, Trial(None, fault, wrong=True))
+    return Trial(None, fault)
+
+
+def _device_answers() -> bool:
+    """After a kernel has faulted, a GPU refuses all further work from the process."""
+    try:
+        return float(jnp.ones(2).sum()) == 2
+    except (RuntimeError, ValueError):
+        return False
 
 
 def _seconds(call: Callable[[], Any], repeats: int) -> float:

@@ -32,8 +32,7 @@ def training_execution(config: Config, mesh: Mesh, run: RunFolder | None = None,
     """
     execution, keep = _untuned(config.model, mesh), None
     if run is not None:
-        record = hosts.gather(hosts.together(lambda: _read_record(run) if hosts.is_first() else {}))[0]
-        keep = record.get("kernel") if _circumstances(config, mesh).items() <= record.items() else None
+        keep = hosts.gather(hosts.together(lambda: _recorded(run, config, mesh) if hosts.is_first() else None))[0]
     shape = training_shape(config, mesh) if check else _shape(config.model, config.data.seq_len, execution, 1)
     return _tuned(execution, shape, check=check, keep=keep, max_logit=config.train.track_norms)
 
@@ -52,8 +51,9 @@ def write_record(run: RunFolder, config: Config, execution: Execution) -> None:
         run.write_json(RECORD, record | _circumstances(config, execution.mesh))
 
 
-def _read_record(run: RunFolder) -> dict[str, Any]:
-    return run.read_versioned(RECORD, FORMAT_VERSION) if (run.path / RECORD).exists() else {}
+def _recorded(run: RunFolder, config: Config, mesh: Mesh) -> str | None:
+    record = run.read_versioned(RECORD, FORMAT_VERSION) if (run.path / RECORD).exists() else {}
+    return record.get("kernel") if _circumstances(config, mesh).items() <= record.items() else None
 
 
 def _circumstances(config: Config, mesh: Mesh) -> dict[str, Any]:

@@ -5,11 +5,20 @@ import sys
 
 import pytest
 
-from jaxntp.analysis import installation
+from jaxntp.analysis import doctor, installation
 from jaxntp.kernels import blocked, tpu
+from jaxntp.model.decoder import count_params
 from jaxntp.training.accelerators import ACCELERATORS, Accelerator
 
-TINY = ("model.layers=1", "model.width=16", "model.heads=2", "model.vocab_size=256", "data.seq_len=16", "mesh.data=2")
+TINY = (
+    "model.layers=1",
+    "model.width=16",
+    "model.heads=2",
+    "model.vocab_size=256",
+    "data.seq_len=16",
+    "mesh.data=2",
+    "train.learning_rate=0.006",
+)
 H100 = "NVIDIA H100 80GB HBM3, 580.82.07, 9.0"
 CUDA_13 = {"jax-cuda13-plugin": "0.12.1"}
 
@@ -91,13 +100,30 @@ def test_each_cause_of_an_idle_gpu_has_its_remedy(nvidia_smi, monkeypatch, gpus,
     assert remedy in installation.unused_gpu({"jaxlib": "0.12.1"} | installed)
 
 
+def test_steps_that_run_out_of_memory_are_a_finding_beside_the_rest(command, monkeypatch):
+    def exhausted(*_, **__):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1024 bytes.")
+
+    monkeypatch.setattr(doctor, "init_state", exhausted)
+    status, out, _ = command("doctor", *TINY, "--json")
+    report = json.loads(out)
+    assert (status, report["steps"]) == (1, None) and report["attention"]["trials"]
+    assert "lower train.microbatch_size" in report["problems"][0]
+
+
+def test_a_setting_changes_doctors_own_model_and_a_preset_replaces_it():
+    own = doctor.trial_config(None, ["train.batch_size=8"], "gpu", 4).resolved(1)
+    assert (count_params(own.model), own.train.batch_size) == (124_439_808, 8)
+    assert doctor.trial_config(None, [], "cpu", 1).model == doctor.trial_config("minintp-7", [], "gpu", 4).model
+
+
 def test_a_driver_that_does_not_answer_is_quoted(nvidia_smi):
     nvidia_smi(failure="Failed to initialize NVML: Driver/library version mismatch")
     assert "version mismatch" in installation.unused_gpu({})
 
 
 def test_a_jax_that_cannot_start_is_a_finding_and_no_traceback():
-    doctor = [sys.executable, "-m", "jaxntp", "doctor", "--json"]
-    done = subprocess.run(doctor, env=os.environ | {"JAX_PLATFORMS": "cuda"}, capture_output=True, text=True)
+    words = [sys.executable, "-m", "jaxntp", "doctor", "--json"]
+    done = subprocess.run(words, env=os.environ | {"JAX_PLATFORMS": "cuda"}, capture_output=True, text=True)
     report = json.loads(done.stdout)
     assert (done.returncode, report["devices"]) == (1, None) and "JAX does not start" in report["problems"][0]

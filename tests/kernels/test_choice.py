@@ -62,7 +62,8 @@ def test_the_untimed_guess_follows_the_device_and_logs_why(caplog, target, chang
         chosen = choose_attention("auto", **SHAPE | changes, device=target, check=False)
     assert chosen.implementation == expected
     assert reason in chosen.reason
-    assert caplog.messages == [f"Attention runs on {expected}, because {chosen.reason}."]
+    assert caplog.messages[-1] == f"Attention runs on {expected}, because {chosen.reason}."
+    assert len(caplog.messages) == 1 + ("no Triton" in reason)
 
 
 @pytest.mark.parametrize(
@@ -82,11 +83,13 @@ def test_who_races(requested, target, max_logit, expected):
     assert names == [name for name in expected.split() if HAS_TRITON or "triton" not in name]
 
 
-def test_without_triton_an_h100_keeps_a_kernel_and_an_a100_is_told_why_it_has_none(without):
+def test_without_triton_an_h100_keeps_a_kernel_and_an_a100_is_told_why_it_has_none(without, caplog):
     without("triton")
     for requested in ("auto", "pallas"):
         assert choose_attention(requested, **SHAPE, device=H100, check=False).implementation == "mosaic:128"
+    assert "<0.12.2" not in caplog.text
     assert "has no Triton back end" in choose_attention("auto", **SHAPE, device=A100).reason
+    assert [record.levelname for record in caplog.records if "<0.12.2" in record.message] == ["WARNING"]
 
 
 @pytest.mark.parametrize("missing", ["triton", "mosaic"])

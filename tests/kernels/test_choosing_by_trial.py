@@ -1,5 +1,6 @@
 """The check and the race, with a CPU for the device. A clock that the kernels advance stands in for their speed."""
 
+import functools
 import json
 import logging
 
@@ -105,14 +106,42 @@ def test_a_wrong_kernel_that_was_asked_for_stops_the_run_and_is_tried_again(fiel
     assert traced == [128, 128]
 
 
-def test_the_fastest_wins_and_is_remembered_by_shape_and_version(field, monkeypatch, caplog):
-    traced = field({128: (right, 0.5), 256: (right, 0.4), 512: (does_not_compile, 0.1)})
+def test_the_fastest_wins_and_is_remembered_by_shape_and_version(field, monkeypatch):
+    traced = field({128: (right, 0.5), 256: (right, 0.4), 512: (right, 0.6)})
     assert "tpu:256 400 ms, tpu:128 500 ms" in choose_attention("auto", **SHAPE).reason
     assert (chosen(), len(traced)) == ("tpu:256", 3)
     assert (chosen(rows=1), len(traced)) == ("tpu:256", 6)
     monkeypatch.setattr(jax, "__version__", "9.9.9")
     assert (chosen(), len(traced)) == ("tpu:256", 9)
+
+
+def test_a_kernel_that_failed_to_run_brings_no_warning_and_gets_another_chance(field, caplog):
+    field({128: (right, 0.5), 256: (does_not_compile, 0.1)})
+    assert chosen() == "tpu:128"
     assert not [record for record in caplog.records if record.levelno == logging.WARNING]
+    traced = field({128: (right, 0.5), 256: (right, 0.1)})
+    assert (chosen(), traced) == ("tpu:256", [256])
+
+
+def test_a_kernel_that_takes_the_device_down_is_named_and_alone_left_out_of_the_next_start(field, monkeypatch):
+    traced = field({128: (does_not_compile, 0.1), 256: (right, 0.5)})
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"tpu:128 was tried.*Start again"):
+        patch.setattr(race, "_device_answers", lambda: False)
+        chosen()
+    assert (chosen(), traced) == ("tpu:256", [128, 256])
+
+
+def test_the_race_runs_when_it_is_called_while_tracing(field):
+    field({128: (right, 0.5)})
+    assert jax.jit(lambda x: x * (chosen() == "tpu:128"))(1) == 1
+
+
+@pytest.mark.parametrize("width", [128, 256])
+def test_the_checks_documents_cross_the_windows_of_the_tpu_kernel(width):
+    (ids,) = check.segment_ids(1, 32_768)
+    edges = np.arange(0, len(ids), tpu.SUMS_BYTES // (8 * width))[1:]
+    crossed = (ids[edges - 1] == ids[edges]) & (ids[edges] != 0)
+    assert crossed[0] and crossed.mean() > 0.8
 
 
 def test_plain_xla_can_win(field):
@@ -142,12 +171,17 @@ def test_an_earlier_choice_is_kept_while_it_is_offered_and_right(field):
         ({"tpu:128": [0.3], "tpu:256": [0.9], "blocked": [1.0]}, "tpu:128"),
         ({"tpu:128": [0.7], "tpu:256": [None, "its output differs", True], "blocked": [1.0]}, "tpu:128"),
         ({"blocked": [1.0]}, "blocked"),
+        ({"tpu:128": [0.7], "blocked": [1.0]}, "tpu:128"),
     ],
 )
 def test_hosts_in_either_order_take_what_is_best_on_the_worst_of_them(field, other, expected):
     field({128: (right, 0.5), 256: (right, 0.4)})
-    for order in (1, -1):
-        assert chosen(gather=lambda own, order=order: json.loads(json.dumps([own, other][::order]))) == expected
+
+    def gather(order, own):
+        """The other host answers in kind: with its candidates, or with its trials."""
+        return json.loads(json.dumps([own, list(other) if isinstance(own, list) else other][::order]))
+
+    assert [chosen(gather=functools.partial(gather, order)) for order in (1, -1)] == [expected] * 2
 
 
 def test_the_real_kernels_race_under_a_callers_mesh():

@@ -91,3 +91,17 @@ def test_scratch_memory_of_forward_and_backward_is_linear_in_the_length(problem,
         return compiled.memory_analysis().temp_size_in_bytes / length
 
     assert np.all(np.diff([scratch_per_token(length) for length in (512, 2560, 5120)]) <= 0)
+
+
+def test_the_hopper_kernel_takes_no_axis_of_the_callers_mesh_for_one_of_its_grid(problem, implementation, monkeypatch):
+    """Such an index is lowered from the device's number, which the kernel has no use for."""
+    dialect = importlib.import_module("jax.experimental.mosaic.gpu.launch_context")
+    monkeypatch.setattr(dialect.LaunchContext, "device_id", lambda self: pytest.fail("the kernel asked for its device"))
+    device = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
+    mesh = AbstractMesh((2, 2, 2), ("batch", "head", "block"), (AxisType.Auto,) * 3, abstract_device=device)
+    attend = jax.shard_map(
+        implementation("mosaic"), mesh=mesh, in_specs=P("batch"), out_specs=(P("batch"), P()), check_vma=False
+    )
+    with use_abstract_mesh(mesh):
+        traced = jax.jit(lambda case: case.solve(attend)).trace(problem(128, batch=4, dtype="bfloat16"))
+        assert "key_kernel" in traced.lower(lowering_platforms=("cuda",)).as_text()
