@@ -57,10 +57,13 @@ def add_rows(
     def on_device(matrix: Array, sums: Sums, *per_token: Array) -> tuple[Sums, Stream]:
         first = share * jax.lax.axis_index("tensor") if execution.tensor_shards > 1 else 0
         real_columns = jnp.minimum(share, vocabulary - first)
+        padded = len(matrix) * execution.tensor_shards > vocabulary
 
         def add_chunk(sums: Sums, chunk: list[Array]) -> tuple[Sums, Array]:
             hidden, targets, weights = chunk
             logits = product("td,vd->tv", hidden, matrix, execution.dtype, jnp.float32)
+            if padded:
+                logits = jnp.where(jnp.arange(len(matrix)) < real_columns, logits, _LOWEST)
             losses, by_logits = _cross_entropy(logits, targets - first, real_columns, execution)
             by_logits *= weights[:, None]
             by_hidden = product("tv,vd->td", by_logits, matrix, execution.dtype, jnp.float32)
@@ -113,7 +116,6 @@ def _cross_entropy(
     columns = jnp.arange(logits.shape[1])
     here = (targets >= 0) & (targets < real_columns)
     chosen = jnp.where(here, jnp.take_along_axis(logits, targets[:, None], 1)[:, 0], 0)
-    logits = jnp.where(columns < real_columns, logits, _LOWEST)
     if execution.platform == "gpu":
         top, total = _top_and_total(logits)
     else:

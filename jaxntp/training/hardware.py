@@ -15,7 +15,6 @@ from jaxntp.config import Config, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.kernels import choose_attention
 from jaxntp.kernels.passes import RESIDUALS
-from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import PRODUCTS, TOKENS_PER_CHANNEL, Execution
 
@@ -31,8 +30,6 @@ _BYTES_PER_LOGIT = 8
 """Itself and its gradient."""
 _MOST_LOGITS = 2**30
 _MOST_UNROLLED = 48
-_CPU_FLOPS_TO_UNROLL = 1e13
-"""Of a run, for each layer: a minute or two, so that a few percent of it repay the compiler."""
 
 
 def choose_execution(model: ModelConfig, length: int, mesh: Mesh, *, check: bool = True) -> Execution:
@@ -110,20 +107,18 @@ def fit_to_step(config: Config, execution: Execution, microbatch: int, memory: i
             logits = (memory - estimate_memory(model, execution, tokens)) // 4 // _BYTES_PER_LOGIT
             logits = max(execution.logits_per_chunk, min(logits, _MOST_LOGITS))
             execution = dataclasses.replace(execution, logits_per_chunk=logits)
-    unroll = _unrolling_pays(config, execution) if model.unroll is None else model.unroll
+    unroll = _unrolling_pays(model, execution) if model.unroll is None else model.unroll
     fold = execution.platform == "gpu" and tokens >= TOKENS_PER_CHANNEL * model.width
     return dataclasses.replace(execution, unroll=unroll, fold_norms=fold)
 
 
-def _unrolling_pays(config: Config, execution: Execution) -> bool:
-    """A loop copies what it keeps for the backward pass. If that is little, it is cheap, and it bounds the memory."""
-    model, length = config.model, config.data.seq_len
-    if model.layers > _MOST_UNROLLED or (model.remat and PRODUCTS not in execution.saved):
-        return False
-    if execution.platform == "cpu":
-        tokens = (config.train.steps or 0) * config.train.batch_size * length
-        return tokens * flops_per_token(model, length) >= _CPU_FLOPS_TO_UNROLL * model.layers
-    return execution.platform == "gpu"
+def _unrolling_pays(model: ModelConfig, execution: Execution) -> bool:
+    """A loop copies what it keeps for the backward pass. If that is little, it is cheap, and it bounds the memory.
+
+    A CPU loses more than it gains: with no loop to hoist attention's mask out of, it builds it inside each exponential.
+    """
+    keeps_much = not model.remat or PRODUCTS in execution.saved
+    return execution.platform == "gpu" and keeps_much and model.layers <= _MOST_UNROLLED
 
 
 def _device_memory() -> int:

@@ -52,8 +52,7 @@ def test_a_step_that_barely_fits_spends_nothing_on_speed():
         ("gpu", [None, "model.layers=100"], False),
         ("tpu", ["minintp-7"], False),
         ("tpu", ["minintp-7", "model.unroll=true"], True),
-        ("cpu", ["minintp-7"], True),
-        ("cpu", [None], False),
+        ("cpu", ["minintp-7"], False),
     ],
 )
 def test_layers_are_unrolled_where_it_pays_unless_the_config_says(platform, settings, unrolled):
