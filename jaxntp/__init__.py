@@ -11,24 +11,68 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxntp import bounds, hard_attention, norms
     from jaxntp.analysis.audit import audit_causality
+    from jaxntp.api.bounding import bound
+    from jaxntp.api.certifying import certify, verify
+    from jaxntp.api.evaluating import evaluate
+    from jaxntp.api.models import export, load
+    from jaxntp.api.planning import plan
+    from jaxntp.api.preparing import prepare
+    from jaxntp.api.runs import Run, open_run, report
+    from jaxntp.api.sweeping import sweep
+    from jaxntp.api.training import train
+    from jaxntp.config import Config
+    from jaxntp.config.loading import configure
     from jaxntp.errors import UserError
-    from jaxntp.kernels import flash_attention
-    from jaxntp.runs.loading import load
+    from jaxntp.kernels import flash_attention, flax_attention
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "audit_causality", "bounds", "flash_attention", "hard_attention", "load", "norms"]
+__all__ = [
+    "Config",
+    "Run",
+    "UserError",
+    "audit_causality",
+    "bound",
+    "bounds",
+    "certify",
+    "configure",
+    "evaluate",
+    "export",
+    "flash_attention",
+    "flax_attention",
+    "hard_attention",
+    "load",
+    "norms",
+    "open_run",
+    "plan",
+    "prepare",
+    "report",
+    "sweep",
+    "train",
+    "verify",
+]
 
 _HOMES = {
-    "UserError": "jaxntp.errors",
-    "audit_causality": "jaxntp.analysis.audit",
-    "flash_attention": "jaxntp.kernels",
-    "load": "jaxntp.runs.loading",
+    "analysis.audit": ("audit_causality",),
+    "api.bounding": ("bound",),
+    "api.certifying": ("certify", "verify"),
+    "api.evaluating": ("evaluate",),
+    "api.models": ("export", "load"),
+    "api.planning": ("plan",),
+    "api.preparing": ("prepare",),
+    "api.runs": ("Run", "open_run", "report"),
+    "api.sweeping": ("sweep",),
+    "api.training": ("train",),
+    "config": ("Config",),
+    "config.loading": ("configure",),
+    "errors": ("UserError",),
+    "kernels": ("flash_attention", "flax_attention"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,34 @@
-"""The one exception that the command line shows without a traceback."""
+"""The exceptions that the command line shows without a traceback."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
 
 
 class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal stopped a run, which has been saved."""
+
+    def __init__(self, signal: int, step: int) -> None:
+        super().__init__(f"Stopped and saved at step {step}. The same command resumes.")
+        self.signal = signal
+
+
+@contextlib.contextmanager
+def explaining_failures(less_memory: str | None = None) -> Iterator[None]:
+    """A failure of the storage, or a lack of memory, is the user's to mend too. `less_memory` says how."""
+    try:
+        yield
+    except UserError:
+        raise
+    except OSError as error:
+        raise UserError(str(error)) from error
+    except (RuntimeError, ValueError, MemoryError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and not isinstance(error, MemoryError):
+            raise
+        cause = str(error).partition("\n")[0][:200]
+        raise UserError(f"out of memory ({cause}). {less_memory or 'Use a smaller model or shorter rows.'}") from error

@@ -85,9 +85,14 @@ def together(action: Callable[[], T]) -> T:
     return result
 
 
-def on_first(action: Callable[[], object]) -> None:
-    """Run `action` on the first host while the others wait for its outcome."""
-    together(lambda: action() if is_first() else None)
+def on_first(action: Callable[[], T]) -> T | None:
+    """Run `action` on the first host while the others wait for its outcome. They get None."""
+    return together(lambda: action() if is_first() else None)
+
+
+def from_first(action: Callable[[], T]) -> T:
+    """As `on_first`, but every host gets the result, which must be a JSON value."""
+    return gather(on_first(action))[0]
 
 
 def require_same(what: str, value: Any) -> None:

@@ -93,6 +93,7 @@ def bound_model(
     mixing = measuring.measure_mixing(text.rows)
     return report | {
         "block": config.block,
+        "step": model.step,
         "data": {
             "origin": text.origin,
             "rows": len(text.rows),
@@ -118,7 +119,7 @@ def _notes(model: LanguageModel, text: Text, setting: bounds.Setting) -> list[st
         notes.append("What this model was trained on is unknown, so N and m are assumptions and there is no gap.")
     else:
         run = model.run_config()
-        if (drawn := (run.train.steps or 0) * run.train.batch_size) < setting.rows:
+        if (drawn := (model.step or run.train.steps or 0) * run.train.batch_size) < setting.rows:
             notes.append(f"Training drew only {drawn:,} rows, which is fewer than N.")
         if run.eval_len != setting.length:
             notes.append(f"The gap was measured on rows of {run.eval_len} tokens, not m.")

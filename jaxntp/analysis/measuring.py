@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxntp import bounds, data
+from jaxntp import bounds, data, progress
 from jaxntp.analysis.sensitivity import jacobian_norms, logits_and_floors, sound_blocks
 from jaxntp.batch import Batch
 from jaxntp.bounds.estimators import MixingEstimate
@@ -20,6 +20,7 @@ from jaxntp.errors import UserError
 from jaxntp.model.decoder import count_params
 from jaxntp.model.weight_norms import head_norm, layer_weight_norms
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.metrics import read_metrics
 from jaxntp.training.evaluation import in_batches
 
 _log = logging.getLogger(__name__)
@@ -49,20 +50,16 @@ class Measurement(NamedTuple):
     """The rows and real tokens on which C and the floors were measured."""
 
 
-def open_text(
-    model: LanguageModel, sources: Sequence[str], config: DataConfig, progress: data.Progress | None = None
-) -> Text:
+def open_text(model: LanguageModel, sources: Sequence[str], config: DataConfig) -> Text:
     """A run's training rows, which `sources` may find again. Another model is measured on `sources`."""
     length = config.seq_len
     require(1 <= length <= MAX_LENGTH, f"The length is {length}; a model can be measured at 1 to {MAX_LENGTH}.")
     model.config.check_length(length)
     if model.run is not None:
-        documents, origin = (
-            data.reopen_corpus(model.run.path, config, sources=sources, progress=progress).train,
-            "training",
-        )
+        documents = data.reopen_corpus(model.run.path, config, sources=sources, progress=progress.report).train
+        origin = "training"
     else:
-        documents = data.documents_to_score(sources, model.tokenizer, config, progress=progress)
+        documents = data.documents_to_score(sources, model.tokenizer, config, progress=progress.report)
         origin = "given" if sources else "default"
     return Text(data.training_rows(documents, length, config.packing), len(documents), config.packing, origin)
 
@@ -122,12 +119,14 @@ def measure_mixing(rows: data.Rows) -> MixingEstimate | None:
 
 
 def measured_gap(model: LanguageModel) -> dict[str, Any] | None:
-    """Test loss minus training loss at a run's last step, as its own evaluator scored them."""
-    if model.run is None or not model.run.is_finished():
+    """Test loss minus training loss, if the run's own evaluator scored the step that these weights are from."""
+    if model.run is None or model.step is None:
         return None
-    summary = model.run.read_json("summary.json")
-    losses = {name: summary[name] for name in ("train_loss", "test_loss")}
-    return {"kind": "estimate", "value": losses["test_loss"] - losses["train_loss"], **losses}
+    row = next((row for row in read_metrics(model.run.path) if row["step"] == model.step), {})
+    if "eval/test_loss" not in row:
+        return None
+    train, test = row["eval/train_loss"], row["eval/test_loss"]
+    return {"kind": "estimate", "value": test - train, "train_loss": train, "test_loss": test}
 
 
 def _sample(rows: data.Rows, count: int) -> np.ndarray:

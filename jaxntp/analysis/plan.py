@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +22,6 @@ from jaxntp.training.hardware import check_batch, choose_microbatch, estimate_me
 from jaxntp.training.mesh import abstract_mesh, build_mesh, host_rows
 from jaxntp.training.step import abstract_state
 
-_log = logging.getLogger(__name__)
 _ROWS = 2**30
 """Stands in for the corpus's size, which reaches the step only as constants in the schedule and the tracked norms."""
 
@@ -61,7 +59,6 @@ def make_plan(config: Config, target: Target) -> Plan:
     microbatch = choose_microbatch(config, execution, target.memory)
     rows_per_device = microbatch // execution.row_shards
     if compiling:
-        _log.info("compiling the train step for %s", target.name)
         lowered = trace_step(config, execution, microbatch=microbatch, rows=_ROWS, memory=target.memory).lower()
         memory, refused, kernel_calls = compile_step(lowered)
     else:

@@ -6,6 +6,7 @@ import argparse
 import functools
 import logging
 
+import jaxntp
 from jaxntp.cli.devices import keep_compiled_programs
 from jaxntp.cli.output import add_json_flag, print_json, stdout
 from jaxntp.config.checks import require
@@ -38,10 +39,9 @@ def run(args: argparse.Namespace) -> int:
     from jaxntp.analysis.audit import audit_causality
     from jaxntp.model import decoder
     from jaxntp.model.execution import Execution
-    from jaxntp.runs.loading import load
 
     keep_compiled_programs()
-    model = load(args.model)
+    model = jaxntp.load(args.model, progress=True)
     config, length = model.config, min(max(model.context, 2), _LENGTH) if args.length is None else args.length
     longest = _MAX_LOGITS // max(config.vocabulary, 2**13)
     require(2 <= length <= longest, f"--length is {length}; for this model it must be from 2 to {longest}.")

@@ -6,44 +6,14 @@ With no MODEL it is a calculator, whose defaults are the paper's scale. docs/the
 from __future__ import annotations
 
 import argparse
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxntp.cli.corpus import PreparingBar, add_reader_flags, with_reader_flags
+import jaxntp
+from jaxntp.api.bounding import CONSTANTS, OF_THE_DATA, OF_THE_MODEL, QUANTITIES, flag
 from jaxntp.cli.devices import keep_compiled_programs
+from jaxntp.cli.flags import add_reader_flags, add_step_flag, reader_flags
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
-from jaxntp.config.checks import require
 
-
-class _Quantity(NamedTuple):
-    symbol: str
-    meaning: str
-    default: Any
-    """For a constant it is text, since `Setting` holds the value."""
-
-
-_OF_THE_MODEL = {
-    "layers": _Quantity("L", "blocks", 8),
-    "heads": _Quantity("H", "attention heads", 8),
-    "width": _Quantity("d", "width of the model", 512),
-    "vocab_size": _Quantity("n_v", "tokens in the vocabulary", 6400),
-    "weight_norm": _Quantity("B", "bound on each matrix's Frobenius norm", 25.0),
-    "max_logit": _Quantity("C", "bound on the attention logits", 20.0),
-    "head_norm": _Quantity("R", "bound on the output matrix's Frobenius norm", 25.0),
-}
-_OF_THE_DATA = {
-    "rows": _Quantity("N", "distinct training sequences", 1_400_000),
-    "length": _Quantity("m", "predicted tokens in a sequence", 512),
-}
-_CONSTANTS = {
-    "norm_lipschitz": _Quantity("G_pi", "Lipschitz constant of normalization; truly up to gain/sqrt(eps)", "1"),
-    "loss_bound": _Quantity("B_loss", "bound on one token's loss; cross-entropy has none", "ln n_v"),
-    "loss_lipschitz": _Quantity("G_loss", "Lipschitz constant of the loss; cross-entropy has none", "1"),
-    "mixing": _Quantity("C_phi", "mixing constant; 1 means independent tokens", "1"),
-    "discrepancy": _Quantity("disc", "discrepancy; 0 means that all sequences have one distribution", "0"),
-    "delta": _Quantity("delta", "probability of failure", "0.05"),
-}
-_QUANTITIES = _OF_THE_MODEL | _OF_THE_DATA | _CONSTANTS
 _COLUMNS = {
     "B": "B",
     "C": "C",
@@ -69,10 +39,6 @@ _TERMS = {
 _TEXTS = {"training": "Training text", "given": "Text", "default": "Text (Python's standard library; see --data)"}
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub id")
     parser.add_argument(
@@ -83,68 +49,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where a run's corpus has moved to, or text to measure another model on; may be repeated",
     )
     parser.add_argument("--sample-rows", type=int, metavar="K", help="rows to measure C on (default: by model size)")
+    add_step_flag(parser)
     add_json_flag(parser)
     for title, quantities in (
-        ("the calculator's model (without MODEL)", _OF_THE_MODEL),
-        ("the sample (with MODEL, the defaults come from its text)", _OF_THE_DATA),
-        ("assumed constants", _CONSTANTS),
+        ("the calculator's model (without MODEL)", OF_THE_MODEL),
+        ("the sample (with MODEL, the defaults come from its text)", OF_THE_DATA),
+        ("assumed constants", CONSTANTS),
     ):
         group = parser.add_argument_group(title)
         for name, (symbol, meaning, default) in quantities.items():
-            flags = [f"-{symbol}"] * (len(symbol) == 1) + [_flag(name)]
+            flags = [f"-{symbol}"] * (len(symbol) == 1) + [flag(name)]
             kind = int if isinstance(default, int) else float
             group.add_argument(*flags, type=kind, metavar=symbol, help=f"{meaning} (default: {default})")
     add_reader_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxntp.bounds.ranges import check_ranges
-
-    given = {name: value for name in _QUANTITIES if (value := getattr(args, name)) is not None}
-    check_ranges(**given, sample_rows=args.sample_rows)
-    report = _calculate(args, given) if args.model is None else _measure(args, given)
-    unknown = _QUANTITIES if args.model is None else _CONSTANTS
-    if args.model is not None and report["data"]["origin"] != "training":
-        unknown = _OF_THE_DATA | unknown
-    values = report["setting"] | {"weight_norm": report["layers"][0]["B"], "max_logit": report["layers"][0]["C"]}
-    report["assumptions"] = [
-        {"name": name, "flag": _flag(name), "value": values[name], "given": name in given}
-        for name in _QUANTITIES
-        if name in unknown or name in given
-    ]
+    if args.model is not None:
+        keep_compiled_programs()
+    options = {name: getattr(args, name) for name in QUANTITIES} | reader_flags(args)
+    report = jaxntp.bound(args.model, args.data, step=args.step, sample_rows=args.sample_rows, progress=True, **options)
     if args.json:
         print_json(report)
     else:
         _print_layers(report)
         _print_bound(report)
         _print_assumptions(report)
-
-
-def _calculate(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
-    from jaxntp.analysis.bound import bound_setting
-    from jaxntp.bounds import Setting
-
-    require(not args.data and args.sample_rows is None, "--data and --sample-rows measure a model. Give a MODEL.")
-    values = {name: quantity.default for name, quantity in (_OF_THE_MODEL | _OF_THE_DATA).items()} | given
-    layers, norm, logit = (values.pop(name) for name in ("layers", "weight_norm", "max_logit"))
-    return bound_setting(Setting(weight_norms=[norm] * layers, max_logits=[logit] * layers, **values))
-
-
-def _measure(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
-    clashing = ", ".join(_flag(name) for name in given if name in _OF_THE_MODEL)
-    require(not clashing, f"A MODEL has its own {clashing}. Leave out either that or the MODEL.")
-
-    from jaxntp.analysis.bound import bound_model
-    from jaxntp.analysis.measuring import open_text
-    from jaxntp.runs.loading import load
-
-    keep_compiled_programs()
-    model = load(args.model)
-    reading, constants = with_reader_flags(model.run_config().data, args), dict(given)
-    reading = dataclasses.replace(reading, seq_len=constants.pop("length", reading.seq_len))
-    with PreparingBar() as preparing:
-        text = open_text(model, args.data, reading, preparing)
-    return bound_model(model, text, sample_rows=args.sample_rows, **constants)
 
 
 def _number(value: float | None) -> str:
@@ -159,8 +89,8 @@ def _say(text: str) -> None:
 
 def _print_layers(report: dict[str, Any]) -> None:
     setting, kinds = report["setting"], report["layer_kinds"]
-    sizes = [name for name in _OF_THE_MODEL | _OF_THE_DATA if name in setting]
-    _say(", ".join(f"{_QUANTITIES[name].symbol} = {_number(setting[name])}" for name in sizes))
+    sizes = [name for name in OF_THE_MODEL | OF_THE_DATA if name in setting]
+    _say(", ".join(f"{QUANTITIES[name].symbol} = {_number(setting[name])}" for name in sizes))
     if "data" in report:
         text, sample = report["data"], report["sample"]
         counts = f"{text['rows']:,} rows, {text['documents']:,} documents, {text['tokens']:,} real tokens"
@@ -206,8 +136,8 @@ def _print_assumptions(report: dict[str, Any]) -> None:
     print_table(
         ["assumed", "value", "from", "flag"],
         [
-            [_QUANTITIES[name].symbol, _number(value), "you" if given else "default", flag]
-            for name, flag, value, given in (entry.values() for entry in report["assumptions"])
+            [QUANTITIES[name].symbol, _number(value), "you" if given else "default", option]
+            for name, option, value, given in (entry.values() for entry in report["assumptions"])
         ],
     )
     if mixing := report.get("mixing"):

@@ -7,8 +7,10 @@ import logging
 import os
 import sys
 
+from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.machine import cache_folder
+from jaxntp.training.compilers import overlap_collectives
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +19,17 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     group.add_argument("--processes", type=int, metavar="N", help="how many processes there are, with --coordinator")
     group.add_argument("--process-id", type=int, metavar="I", help="this process, from 0, with --coordinator")
+
+
+def set_up_process(args: argparse.Namespace, *configs: Config) -> None:
+    """All that a command changes in its process to train `configs` fast, and that the library leaves alone."""
+    from jaxntp.training.cores import use_cores
+
+    overlap_collectives()
+    join_hosts(args)
+    if configs:
+        use_cores(*configs)
+    keep_compiled_programs()
 
 
 def join_hosts(args: argparse.Namespace) -> None:

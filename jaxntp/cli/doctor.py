@@ -9,11 +9,10 @@ import argparse
 import contextlib
 from typing import Any
 
-from jaxntp.cli.devices import add_cluster_flags, join_hosts, keep_compiled_programs
+from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.loading import split_words
 from jaxntp.errors import UserError
-from jaxntp.training.compilers import overlap_collectives
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,13 +31,11 @@ def run(args: argparse.Namespace) -> int:
 
     from jaxntp import hosts
     from jaxntp.analysis.doctor import examine, trial_config
-    from jaxntp.training.cores import use_cores
 
-    overlap_collectives()
-    join_hosts(args)
+    configs = []
     with contextlib.suppress(UserError):  # the settings may be for an accelerator's model; `examine` judges them
-        use_cores(trial_config(source, overrides, "cpu", 1))
-    keep_compiled_programs()
+        configs.append(trial_config(source, overrides, "cpu", 1))
+    set_up_process(args, *configs)
     report = examine(source, overrides)
     if report["devices"] is None or hosts.is_first():
         (print_json if args.json else _print_report)(report)

@@ -7,8 +7,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxntp.cli.output import add_json_flag, print_json, print_table, stderr, stdout
+from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.checks import require
+from jaxntp.progress import stderr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import argparse
 
+import jaxntp
+from jaxntp.cli.flags import add_step_flag
 from jaxntp.cli.output import add_json_flag, print_json, stdout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder; its newest checkpoint is written")
+    parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty local folder")
+    add_step_flag(parser)
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxntp.runs.export import export, free_folder
-    from jaxntp.runs.loading import load
-
-    out = free_folder(args.out)
-    export(load(args.run), out)
-    files = sorted(file.name for file in out.iterdir())
+    written = jaxntp.export(args.run, args.out, step=args.step, progress=True)
     if args.json:
-        print_json({"out": str(out), "files": files})
+        print_json(written)
     else:
-        stdout.print(f"Wrote {out}: {', '.join(files)}")
+        stdout.print(f"Wrote {written['out']}: {', '.join(written['files'])}")

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 import jaxntp
-from jaxntp.cli.output import log_to_stderr
-from jaxntp.errors import UserError
+from jaxntp import progress
+from jaxntp.errors import Stopped, UserError, explaining_failures
 
 COMMANDS = {
     "train": "pretrain a model; the same command again resumes",
@@ -27,11 +27,6 @@ COMMANDS = {
     "capacity": "bracket the VC dimension of a hard-attention transformer",
     "shatter": "build Yang et al.'s constructions and check their labelings",
     "experiments": "run the chain-of-thought sample-complexity experiments",
-}
-_SMALLER = "Use a smaller model or shorter rows."
-_LESS_MEMORY = {
-    "train": "Lower train.microbatch_size, set model.remat=true or raise mesh.fsdp; `jaxntp plan` shows what fits.",
-    "eval": "Lower --batch-size or --lengths, or raise --fsdp.",
 }
 
 
@@ -51,18 +46,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     # argparse cannot mix options into the positionals of a parser that has subcommands.
     parse = parser.parse_args if parser._subparsers else parser.parse_intermixed_args
     args = parse(words[1:])
-    log_to_stderr()
     try:
-        return command.run(args) or 0
-    except (UserError, OSError) as error:
+        with progress.shown(), explaining_failures():
+            return command.run(args) or 0
+    except UserError as error:
         print(f"jaxntp {name}: error: {error}", file=sys.stderr)
         return 2
-    except (RuntimeError, ValueError, MemoryError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and not isinstance(error, MemoryError):
-            raise
-        cause = str(error).partition("\n")[0][:200]
-        print(f"jaxntp {name}: error: out of memory ({cause}). {_LESS_MEMORY.get(name, _SMALLER)}", file=sys.stderr)
-        return 2
+    except Stopped as stop:
+        progress.stderr.print(str(stop))
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print(f"jaxntp {name}: interrupted", file=sys.stderr)
         return 130

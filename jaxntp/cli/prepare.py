@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+import typing
 
-from jaxntp.cli.corpus import PreparingBar, add_reader_flags, documents_lines, rows_line, with_reader_flags
+import jaxntp
+from jaxntp.cli.flags import add_reader_flags, reader_flags
 from jaxntp.cli.output import add_json_flag, print_json, stdout
 from jaxntp.config import DataConfig, ModelConfig
-from jaxntp.config.checks import require
+from jaxntp.config.data import Packing
+from jaxntp.training.corpus_lines import documents_lines, rows_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,24 +41,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxntp.data import load_tokenizer
-    from jaxntp.data.preparing import prepare
-    from jaxntp.data.statistics import describe_documents, describe_packings
-
-    require("://" not in args.out, f"{args.out} is not a local folder. Prepare on a local disk and copy the result.")
-    config = with_reader_flags(DataConfig(seq_len=args.seq_len), args)
-    tokenizer = args.vocab_size if args.tokenizer is None else load_tokenizer(args.tokenizer)
-    with PreparingBar() as bar:
-        store = prepare(args.sources, Path(args.out).expanduser(), config, tokenizer, bar)
-    described, manifest = describe_documents(store.documents), store.manifest
-    packings = describe_packings(store.documents, config.seq_len)
+    tokenizer = {"vocab_size": args.vocab_size} if args.tokenizer is None else {"tokenizer": args.tokenizer}
+    made = jaxntp.prepare(
+        args.sources, args.out, seq_len=args.seq_len, progress=True, **tokenizer, **reader_flags(args)
+    )
     if args.json:
-        print_json(described | {key: manifest[key] for key in ("fingerprint", "tokenizer", "left_out")} | packings)
+        print_json(made)
         return
     lines = [
-        *documents_lines(args.out, described),
-        f"tokenizer: {manifest['tokenizer']['kind']}, {manifest['tokenizer']['vocab_size']:,} tokens",
-        *(rows_line(rows, packing) for packing, rows in packings.items()),
-        f"fingerprint: {store.fingerprint}",
+        *documents_lines(args.out, made),
+        f"tokenizer: {made['tokenizer']['kind']}, {made['tokenizer']['vocab_size']:,} tokens",
+        *(rows_line(made[packing], packing) for packing in typing.get_args(Packing)),
+        f"fingerprint: {made['fingerprint']}",
     ]
     stdout.print("\n".join(lines))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+import jaxntp
 from jaxntp.cli.output import stdout
 
 
@@ -12,7 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxntp.runs.folder import RunFolder
-    from jaxntp.study.report import write_report
-
-    stdout.print(f"The report is {write_report(RunFolder.at(args.folder))}")
+    stdout.print(f"The report is {jaxntp.report(args.folder, progress=True)}")

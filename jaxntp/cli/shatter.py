@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxntp.cli.output import add_json_flag, print_json, print_table, stderr, stdout
+from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.checks import require
+from jaxntp.progress import stderr
 
 if TYPE_CHECKING:
     from jaxntp.hard_attention.construction import Construction

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import argparse
 import hashlib
-import json
 import math
-import signal
 from pathlib import PurePosixPath
 from typing import Any
 
-from jaxntp.cli.devices import add_cluster_flags, join_hosts, keep_compiled_programs
-from jaxntp.cli.output import add_json_flag, print_json, print_table, printable, stderr, stdout
+import jaxntp
+from jaxntp.cli.devices import add_cluster_flags, set_up_process
+from jaxntp.cli.flags import add_data_flag, data_override
+from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.loading import load_config, split_words
+from jaxntp.progress import printable
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
-from jaxntp.training.compilers import overlap_collectives
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,48 +25,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cluster_flags(parser)
 
 
-def add_data_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", action="append", metavar="SOURCE", help="the same as data.train; may be repeated")
-
-
-def data_override(args: argparse.Namespace) -> list[str]:
-    return [f"data.train={json.dumps(args.data, ensure_ascii=False)}"] if args.data else []
-
-
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     source, overrides = split_words(args.words)
     overrides += data_override(args)
     config = load_config(source, overrides)
     out = args.out or _default_folder(source, overrides)
 
-    import jax
-
     from jaxntp import hosts
-    from jaxntp.cli.training_progress import ProgressBar
-    from jaxntp.study.report import write_after
-    from jaxntp.training.cores import use_cores
-    from jaxntp.training.run import train
+    from jaxntp.study.report.run_page import read_sample
 
-    overlap_collectives()
-    join_hosts(args)
-    use_cores(config)
-    keep_compiled_programs()
-    with ProgressBar(out) as bar:
-        model, step, summary, received = train(config, out, bar if hosts.is_first() else None)
-    if summary is None:
-        stderr.print(f"Stopped and saved at step {step}. The same command resumes.")
-        return 128 + (received or signal.SIGTERM)
-    if hosts.is_first():
-        (print_json if args.json else _print_summary)(summary)
-    # One host cannot run a model that lies on several.
-    sample = model.sample(tokens=96) if jax.process_count() == 1 else None
-    if sample is not None and not args.json:
+    set_up_process(args, config)
+    trained = jaxntp.train(config, out, progress=True)
+    if not hosts.is_first():
+        return
+    if args.json:
+        print_json(trained.summary)
+        return
+    _print_summary(trained.summary or {})
+    if (sample := read_sample(RunFolder.at(out))) is not None:
         stdout.print("A sample:", style="bold")
         print(printable(sample), end="\n\n")
-    hosts.on_first(lambda: write_after(RunFolder.at(out), sample))
-    if hosts.is_first() and not args.json:
-        stdout.print(f"The run is in {out}; open report.html there, or try `jaxntp certify`")
-    return 0
+    stdout.print(f"The run is in {out}; open report.html there, or try `jaxntp certify`")
 
 
 def _default_folder(source: str | None, overrides: list[str]) -> str:

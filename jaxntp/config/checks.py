@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 
 from jaxntp.errors import UserError
 
@@ -10,6 +11,19 @@ from jaxntp.errors import UserError
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def require_known_version(version: object, newest: int, file: object) -> None:
+    """Every release reads what earlier ones wrote."""
+    if type(version) is not int or version < 1:
+        raise UserError(f"{file} has format_version {version}, which no jaxntp wrote. Restore it from a copy.")
+    require(version <= newest, f"{file} has format_version {version}; this jaxntp knows {newest}. Upgrade jaxntp.")
+
+
+def require_whole(name: str, value: object, least: int, most: int) -> None:
+    """`value` is unset, or a whole number in that range."""
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool) and least <= int(value) <= most
+    require(value is None or whole, f"{name} is {value!r}; it must be a whole number from {least:,} to {most:,}.")
 
 
 def require_positive(section: str, config: object, *names: str, or_zero: bool = False) -> None:

@@ -6,8 +6,10 @@ import dataclasses
 import difflib
 import functools
 import importlib.resources
+import os
+import reprlib
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources.abc import Traversable
 from typing import Any
 
@@ -15,6 +17,7 @@ import yaml
 from etils import epath
 
 from jaxntp.config import Config
+from jaxntp.config.checks import require, require_known_version
 from jaxntp.errors import UserError
 
 FORMAT_VERSION = 1
@@ -32,10 +35,26 @@ def preset_names(folder: Traversable = PRESETS) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in folder.iterdir() if file.name.endswith(".yaml"))
 
 
+def configure(preset: epath.PathLike | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The defaults, under a preset or a YAML file, under overrides such as `{"train.steps": 200}`."""
+    require(
+        isinstance(preset, str | os.PathLike | None),
+        "The first argument is a preset or a YAML file. Give settings as configure(overrides={...}).",
+    )
+    source = None if preset is None else os.fspath(preset)
+    values = {} if source is None else settings_of(read_yaml(source, PRESETS, "preset"), source)
+    return build_config(values, dotted(overrides))
+
+
 def load_config(source: str | None = None, overrides: Sequence[str] = ()) -> Config:
-    """The defaults, under the preset or YAML file `source`, under the `key=value` overrides."""
-    values = settings_of(read_yaml(source, PRESETS, "preset"), source) if source is not None else {}
-    return build_config(values, parse_overrides(overrides))
+    """`configure`, for `key=value` words."""
+    return configure(source, parse_overrides(overrides))
+
+
+def dotted(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Settings from Python, which may be in sections as in a file."""
+    require(isinstance(overrides, Mapping | None), 'overrides must be a dict, such as {"train.steps": 200}.')
+    return settings_of(dict(overrides or {}), "overrides")
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
@@ -65,13 +84,13 @@ def read_yaml(source: str, presets: Traversable, kind: str) -> dict[str, Any]:
         )
     try:
         document = yaml.safe_load(file.read_bytes()) or {}
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:  # the second for a date or a number that Python cannot hold
         raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise UserError(f"{source} is nested too deeply. A config has sections, and keys in them.") from None
     if not isinstance(document, dict):
         raise UserError(f"{source} must hold sections such as 'model:'. To train on text, give data.train=SOURCE.")
-    version = document.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise UserError(f"{source} has format_version {version}; this jaxntp knows {FORMAT_VERSION}. Upgrade jaxntp.")
+    require_known_version(document.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, source)
     return document
 
 
@@ -106,8 +125,9 @@ def _parse_override(word: str) -> tuple[str, Any]:
     if _is_list(key) and text.startswith("[") and text.endswith("]"):
         try:
             return key, yaml.load(text, yaml.BaseLoader)
-        except yaml.YAMLError:
-            raise UserError(f'{word} is not a list. Quote each entry: {key}=\'["a*.txt", "b.txt"]\'.') from None
+        except (yaml.YAMLError, RecursionError):
+            example = f'{key}=\'["a*.txt", "b.txt"]\''
+            raise UserError(f"{key}={text[:200]} is not a list. Quote each entry: {example}.") from None
     return key, text
 
 
@@ -123,21 +143,26 @@ def build_config(*layers: dict[str, Any]) -> Config:
     for key, value in functools.reduce(_overlay, layers).items():
         if key not in _TYPES:
             raise UserError(f"Unknown config key {key!r}.{_suggest_key(key)} docs/config.md lists them all.")
-        if _is_list(key) and not isinstance(value, list):
-            value = [] if value is None else [value]
+        if _is_list(key):
+            value = list(map(_plain, value if isinstance(value, list | tuple) else [value] * (value is not None)))
         name, _, field = key.partition(".")
         try:
-            sections[name][field] = pydantic.TypeAdapter(_TYPES[key]).validate_python(value)
+            sections[name][field] = pydantic.TypeAdapter(_TYPES[key]).validate_python(_plain(value))
         except pydantic.ValidationError as error:
             expected = error.errors()[0]["msg"].replace("Input", "It", 1).partition(", unable")[0]
-            raise UserError(f"{key} cannot be {value!r}. {expected}.") from None
+            raise UserError(f"{key} cannot be {reprlib.repr(value)}. {expected}.") from None
     return Config(**{name: _SECTIONS[name](**fields) for name, fields in sections.items()})
 
 
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _suggest_key(key: str) -> str:
-    """A right name under a wrong section, or under none, is nearer than any misspelling."""
-    same_name = [known for known in _TYPES if known.endswith("." + key.rpartition(".")[2])]
-    return _suggest(key, same_name or _TYPES, cutoff=0)
+    """Judged by the name after the section, since a shared section makes any two keys look alike."""
+    names = {known: known.partition(".")[2] for known in _TYPES}
+    near = difflib.get_close_matches(key.rpartition(".")[2], names.values(), n=1, cutoff=0.75)
+    return _suggest(key, [known for known, name in names.items() if name in near], cutoff=0)
 
 
 def _suggest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

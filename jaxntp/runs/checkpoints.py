@@ -19,14 +19,15 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxntp import hosts
+from jaxntp.config.checks import require
 from jaxntp.errors import UserError
-from jaxntp.runs.folder import AFTER_FAILED_WRITE, is_remote
+from jaxntp.runs.folder import is_remote
 
 _log = logging.getLogger(__name__)
 _SPARE_BYTES = 2**20
 
 Items = dict[str, Any]
-"""Pytrees of 32-bit arrays, by name."""
+"""Pytrees of arrays, by name."""
 
 
 class CheckpointWriter:
@@ -44,16 +45,19 @@ class CheckpointWriter:
         """Returns once the arrays have left the devices."""
         checksums = {name: int(_checksum(tree)) for name, tree in items.items()}
         trees = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
-        with self._explaining_failure():
-            self._manager.wait_until_finished()
+        self.wait()
         hosts.on_first(lambda: self._require_room(sum(leaf.nbytes for leaf in jax.tree.leaves(items))))
         with self._explaining_failure():
             self._manager.save(
                 step, args=ocp.args.Composite(**trees, checksums=ocp.args.JsonSave(checksums)), force=True
             )
 
+    def wait(self) -> None:
+        """For the last save."""
+        with self._explaining_failure():
+            self._manager.wait_until_finished()
+
     def close(self) -> None:
-        """Wait for the last save."""
         with self._explaining_failure():
             self._manager.close()
 
@@ -65,7 +69,9 @@ class CheckpointWriter:
             )
 
     def _failure(self, cause: str) -> UserError:
-        return UserError(f"Could not write a checkpoint in {self._folder}: {cause}. {AFTER_FAILED_WRITE}")
+        return UserError(
+            f"Could not write a checkpoint in {self._folder}: {cause}. {_after_failure(self._folder.parent)}"
+        )
 
     @contextlib.contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -73,6 +79,23 @@ class CheckpointWriter:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             raise self._failure(_brief(error)) from error
+
+
+@contextlib.contextmanager
+def explaining_failed_writes(run: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Could not write in {run}: {error}. {_after_failure(run)}") from error
+
+
+def _after_failure(run: epath.Path) -> str:
+    try:
+        newest = saved_steps(run)[:1]
+    except OSError:
+        return "No checkpoint was removed. Mend the storage, and give the same command again."
+    state = f"The checkpoint of step {newest[0]} is intact" if newest else "The run has no checkpoint yet"
+    return f"{state}. Make room or mend the storage; the same command then {'resumes' if newest else 'starts again'}."
 
 
 def saved_steps(run: epath.Path) -> list[int]:
@@ -98,6 +121,19 @@ def restore_newest(run: epath.Path, targets: Items) -> tuple[int, Items] | None:
             "another folder."
         )
     return None
+
+
+def restore_step(run: epath.Path, targets: Items, step: int) -> tuple[int, Items]:
+    """As `restore_newest`, but nothing stands in for the checkpoint that was asked for."""
+    steps = hosts.gather(saved_steps(run))[0]
+    require(
+        step in steps,
+        f"{run} has no checkpoint of step {step}; it has {', '.join(map(str, sorted(steps))) or 'none'}. "
+        "train.save_every and train.keep_checkpoints decide which a run keeps.",
+    )
+    items, problem = _restore(run / "checkpoints" / str(step), targets)
+    require(problem is None, f"The checkpoint of step {step} in {run} is damaged ({problem}). Choose another step.")
+    return step, items
 
 
 def set_aside_after(run: epath.Path, step: int) -> None:
@@ -135,12 +171,21 @@ def _checksum(tree: Any) -> jax.Array:
     Orbax stores no checksum of array data, where a flipped bit would silently become another weight.
     """
     total = jnp.uint32(0)
-    for leaf in jax.tree.leaves(tree):
+    for leaf in map(_words, jax.tree.leaves(tree)):
         place = jnp.zeros(leaf.shape, jnp.uint32)
         for axis, size in enumerate(leaf.shape):
             place = place * jnp.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
-        total = total * 31 + (jax.lax.bitcast_convert_type(leaf, jnp.uint32) * (2 * place + 1)).sum()
+        total = total * 31 + (leaf * (2 * place + 1)).sum(dtype=jnp.uint32)
     return total
+
+
+def _words(leaf: jax.Array) -> jax.Array:
+    """Its bits as uint32. A user's optimizer may keep flags, random keys and numbers of any width."""
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(leaf)
+    if leaf.dtype != bool:
+        leaf = jax.lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{min(32, 8 * leaf.dtype.itemsize)}"))
+    return leaf.astype(jnp.uint32)
 
 
 def _brief(error: Exception) -> str:

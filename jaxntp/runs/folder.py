@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import uuid
 from typing import Any
+from unittest import mock
 
 from etils import epath
 
 from jaxntp.config import Config
+from jaxntp.config.checks import require_known_version
 from jaxntp.config.loading import dump_config, load_config
 from jaxntp.errors import UserError
 
 LOCK_NAME = ".lock"
-AFTER_FAILED_WRITE = "The last good checkpoint is intact. Make room or mend the storage; the same command then resumes."
 
 MAY_CHANGE = (
     "mesh.data",
@@ -54,6 +56,19 @@ def write_whole(path: epath.Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+@functools.cache
+def _open_storage_client() -> None:
+    """Other hosts and TensorStore write in a bucket too, so a client that remembered listings would be out of date.
+
+    epath keeps the client that it first opens, and takes no options but fsspec's settings, which are put back.
+    """
+    import fsspec
+
+    settings = fsspec.config.conf
+    with mock.patch.dict(settings, gcs=settings.get("gcs", {}) | {"use_listings_cache": False}):
+        epath.backend.fsspec_backend.fs("gs://")
+
+
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
     path: epath.Path
@@ -65,10 +80,7 @@ class RunFolder:
             return cls(path.expanduser().resolve())
         if not os.fspath(path).startswith("gs://"):
             raise UserError(f"{path} is neither a local path nor a gs:// one, the two places where a run can be.")
-        import fsspec
-
-        # Other hosts and TensorStore write there too, so a remembered listing would be out of date.
-        fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+        _open_storage_client()
         return cls(path)
 
     def holds_run(self) -> bool:
@@ -88,8 +100,7 @@ class RunFolder:
 
     def read_versioned(self, name: str, known: int) -> dict[str, Any]:
         content = self.read_json(name)
-        if (version := content.get("format_version")) != known:
-            raise UserError(f"{self.path} has format_version {version}; this jaxntp knows {known}. Upgrade it.")
+        require_known_version(content.get("format_version"), known, self.path / name)
         return content
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:

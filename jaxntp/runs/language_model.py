@@ -35,6 +35,8 @@ class LanguageModel:
     """The length of the rows that it was trained on."""
     run: RunFolder | None = None
     """Where it was trained, if by jaxntp."""
+    step: int | None = None
+    """Of the run's checkpoint that the weights are from."""
 
     def logits(self, ids: Any) -> Float[Array, "*rows length vocab"]:
         """Next-token logits, in full float32, for ids of shape (rows, length) or (length,). Nothing is prepended."""

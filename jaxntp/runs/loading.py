@@ -1,4 +1,4 @@
-"""`jaxntp.load`: a model from a run folder, a Hugging Face folder or the hub."""
+"""Read a model from a run folder, a Hugging Face folder or the hub."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import jax
 from etils import epath
 
 from jaxntp.config import ModelConfig
-from jaxntp.config.checks import require
+from jaxntp.config.checks import require, require_whole
 from jaxntp.data import hub, load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params, param_shapes
@@ -23,16 +23,15 @@ _log = logging.getLogger(__name__)
 _CHOICES = "Give the --out of a `jaxntp train`, a Hugging Face folder, or a hub id such as openai-community/gpt2."
 
 
-def load(model: epath.PathLike) -> LanguageModel:
-    """A run's newest checkpoint, a certificate's bundle, a Hugging Face folder or a hub id, on one device."""
-    return load_sharded(model, _on_one_device)
-
-
-def load_sharded(model: epath.PathLike, placement: Placement) -> LanguageModel:
-    """As `load`, with each weight read straight to where `placement` wants it."""
-    run = RunFolder.at(model)
+def load_sharded(model: epath.PathLike, placement: Placement | None = None, step: int | None = None) -> LanguageModel:
+    """Each weight is read straight to where `placement` wants it, which by default is one device."""
+    require_whole("step", step, 1, 2**31 - 1)
+    run, placement = RunFolder.at(model), placement or _on_one_device
+    if run.holds_run() and not (run.path / compressed.NAME).exists():
+        return _load_run(run, placement, step)
+    require(step is None, f"{os.fspath(model)} is not a run, so it has no checkpoints to choose among. Give no step.")
     if run.holds_run():
-        return (_load_compressed if (run.path / compressed.NAME).exists() else _load_run)(run, placement)
+        return _load_compressed(run, placement)
     name = os.fspath(model)
     if (run.path / "config.json").exists():
         require(not is_remote(run.path), f"{name} is in a bucket. Copy a Hugging Face folder to a local disk first.")
@@ -47,20 +46,22 @@ def _on_one_device(config: ModelConfig) -> Params:
     return jax.tree.map(lambda _: sharding, param_shapes(config))
 
 
-def _load_run(run: RunFolder, placement: Placement) -> LanguageModel:
-    from jaxntp.runs.checkpoints import restore_newest
+def _load_run(run: RunFolder, placement: Placement, asked: int | None) -> LanguageModel:
+    from jaxntp.runs.checkpoints import restore_newest, restore_step
 
     config = run.read_config()
     target = jax.tree.map(
         lambda weight, sharding: weight.update(sharding=sharding), param_shapes(config.model), placement(config.model)
     )
-    restored = restore_newest(run.path, {"params": target})
+    items = {"params": target}
+    restored = restore_newest(run.path, items) if asked is None else restore_step(run.path, items, int(asked))
     if restored is None:
         raise UserError(f"{run.path} has no checkpoint yet. Let `jaxntp train` reach its first save.")
     step, items = restored
-    if step != config.train.steps:
+    if asked is None and step != config.train.steps:
         _log.warning("%s is unfinished: these are the weights of step %d of %d", run.path, step, config.train.steps)
-    return LanguageModel(config.model, items["params"], load_tokenizer(os.fspath(run.path)), config.data.seq_len, run)
+    tokenizer = load_tokenizer(os.fspath(run.path))
+    return LanguageModel(config.model, items["params"], tokenizer, config.data.seq_len, run, step)
 
 
 def _load_compressed(bundle: RunFolder, placement: Placement) -> LanguageModel:

@@ -24,8 +24,13 @@ NAME = "metrics.jsonl"
 
 def read_metrics(folder: epath.Path) -> Iterator[dict[str, Any]]:
     """Every whole row. A writer that is live, or was killed, may have left part of a last one."""
+    if not (folder / NAME).exists():
+        return
     with (folder / NAME).open("rb") as lines:
-        yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+        try:
+            yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+        except ValueError as error:
+            raise UserError(f"{folder / NAME} is damaged ({error}). Restore it from a copy.") from None
 
 
 class MetricsLog:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxntp.config.checks import require
 from jaxntp.errors import UserError
 from jaxntp.runs import metrics
 from jaxntp.runs.folder import RunFolder
@@ -32,7 +31,6 @@ class History(NamedTuple):
 
 
 def read_history(run: RunFolder) -> History:
-    require((run.path / metrics.NAME).exists(), f"{run.path} has taken no step yet, so there is nothing to report.")
     rows: list[Row] = []
     evaluations, stride, nats, tokens, row = [], 1, 0.0, 0, None
     try:
@@ -45,7 +43,7 @@ def read_history(run: RunFolder) -> History:
                 rows.append(row)
             if len(rows) > 2 * _POINTS:
                 rows, stride = rows[::2], 2 * stride
-    except (ValueError, KeyError, TypeError) as error:
+    except (KeyError, TypeError) as error:
         raise UserError(f"{run.path / metrics.NAME} is damaged ({error!r}). Restore it from a copy.") from None
     if row is None:
         raise UserError(f"{run.path} has taken no step yet, so there is nothing to report.")

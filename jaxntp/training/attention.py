@@ -32,7 +32,7 @@ def training_execution(config: Config, mesh: Mesh, run: RunFolder | None = None,
     """
     execution, keep = _untuned(config.model, mesh), None
     if run is not None:
-        keep = hosts.gather(hosts.together(lambda: _recorded(run, config, mesh) if hosts.is_first() else None))[0]
+        keep = hosts.from_first(lambda: _recorded(run, config, mesh))
     shape = training_shape(config, mesh) if check else _shape(config.model, config.data.seq_len, execution, 1)
     return _tuned(execution, shape, check=check, keep=keep, max_logit=config.train.track_norms)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxntp import hosts
+from jaxntp import hosts, progress
 from jaxntp.batch import Batch
 from jaxntp.config import ModelConfig
 from jaxntp.model.decoder import Params
@@ -48,11 +48,12 @@ def evaluate(
     *,
     limit: int | None = None,
     batch_size: int | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    stage: str | None = None,
 ) -> Score:
     """The mean loss on `rows`, or on a fixed random sample of `limit` of them. Every host calls it and gets the result.
 
     Each row is summed on the device and the rows are summed here in float64, so the batch size changes nothing.
+    Progress is reported under the name `stage`.
     """
     mesh = execution.mesh
     assert mesh is not None
@@ -70,8 +71,8 @@ def evaluate(
         nats += row_nats.sum(dtype=np.float64)
         tokens += row_tokens.sum(dtype=np.float64)
         by_position += positions
-        if progress is not None:
-            progress(done, -(-len(chosen) // size))
+        if stage is not None:
+            progress.report(stage, done, -(-len(chosen) // size))
     position_nats, position_tokens = by_position[:, by_position[1] > 0]
     return Score(float(nats / tokens), round(tokens), position_nats / position_tokens)
 
@@ -95,7 +96,7 @@ def one_ahead(queued: Iterable[T]) -> Iterator[T]:
     return (current for current, _ in itertools.pairwise(started))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4)  # not all, or every cell of a sweep would stay in memory
 def _row_scorer(model: ModelConfig, execution: Execution) -> jax.stages.Wrapped:
     def score_rows(params: Params, batch: Batch) -> tuple[Array, Array, Array]:
         losses, _ = token_losses(params, model, batch, execution)

@@ -28,6 +28,8 @@ _SAVED = ((RESIDUALS, PRODUCTS), (RESIDUALS,), ())
 """What `model.remat` may keep, from the fastest to the smallest."""
 _BYTES_PER_LOGIT = 8
 """Itself and its gradient."""
+_BYTES_PER_TOKEN = 20
+"""In the five arrays of a batch."""
 _MOST_LOGITS = 2**30
 _MOST_UNROLLED = 48
 
@@ -48,6 +50,29 @@ def check_batch(config: Config, mesh: Mesh) -> None:
             f"train.{name} ({rows}) is not a multiple of mesh.data x mesh.fsdp ({shards}), the number of devices "
             "that share the rows. Change one of them.",
         )
+
+
+def require_room(config: Config, *, adam: bool) -> None:
+    """Refuse what cannot fit whatever else is chosen: the weights, a gradient, Adam's moments, and a batch's ids."""
+    import psutil
+
+    devices, shards = jax.local_devices(), config.mesh.fsdp * config.mesh.tensor
+    parameters = count_params(config.model.resolved(max(config.data.seq_len, config.eval_len)))
+    state = (16 if adam else 8) * parameters // shards
+    batch = _BYTES_PER_TOKEN * config.train.batch_size * config.data.seq_len // jax.device_count()
+    on_cpu = devices[0].platform == "cpu"
+    memory = psutil.virtual_memory().total if on_cpu else (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    has = f"{'this machine' if on_cpu else 'a device'} has {memory / 2**30:,.1f} GiB"
+    require(
+        state <= memory,
+        f"A model of {parameters:,} parameters needs at least {state / 2**30:,.1f} GiB to train, and {has}. Lower "
+        "model.width, model.layers or model.vocab_size, or raise mesh.fsdp; `jaxntp plan` shows what fits.",
+    )
+    require(
+        state + batch <= memory,
+        f"A batch needs {batch / 2**30:,.1f} GiB for its tokens alone, and {has}. "
+        "Lower train.batch_size or data.seq_len.",
+    )
 
 
 def choose_microbatch(config: Config, execution: Execution, memory: int | None = None) -> int:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from jaxntp import data
+from jaxntp import data, progress
 from jaxntp.config import Config, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.config.model import HOW_IT_RUNS
@@ -54,18 +55,23 @@ def with_architecture(config: Config, source: ModelConfig) -> Config:
     return dataclasses.replace(config, model=dataclasses.replace(source, **own))
 
 
-def new_inputs(config: Config, start: LanguageModel | None, progress: data.Progress | None) -> Inputs:
-    tokenizer = None if start is None else start.tokenizer
-    corpus = data.open_corpus(config.data, vocab_size=config.model.vocabulary, tokenizer=tokenizer, progress=progress)
+def new_inputs(config: Config, start: LanguageModel | None, documents: Iterable[str] | None) -> Inputs:
+    corpus = data.open_corpus(
+        config.data,
+        vocab_size=config.model.vocabulary,
+        tokenizer=None if start is None else start.tokenizer,
+        documents=documents,
+        progress=progress.report,
+    )
     return _resolved(config, corpus)
 
 
-def resumed_inputs(config: Config, run: RunFolder, stored: Config, progress: data.Progress | None) -> Inputs:
+def resumed_inputs(config: Config, run: RunFolder, stored: Config, documents: Iterable[str] | None) -> Inputs:
     """Refuses another config or corpus. The same corpus may be somewhere else: its fingerprint decides."""
     if config.data.train and bool(config.data.test) == bool(stored.data.test):
         moved = dataclasses.replace(stored.data, train=config.data.train, test=config.data.test)
         stored = dataclasses.replace(stored, data=moved)
-    corpus = data.reopen_corpus(run.path, stored.data, progress=progress)
+    corpus = data.reopen_corpus(run.path, stored.data, documents=documents, progress=progress.report)
     inputs = _resolved(config, corpus)
     run.require_same_run(stored, inputs.config)
     return inputs

@@ -51,10 +51,12 @@ def run_steps(
     save: Callable[[TrainState], None],
     should_stop: Callable[[], bool],
     save_before_last: bool = False,
+    watched: bool = False,
 ) -> TrainState:
     """Train to `config.steps`, or until `should_stop()` on any host, and save the state returned.
 
     `record` gets each step's row, in order and before that step is saved, with the throughput so far.
+    If `watched`, no step starts before the last is recorded, so that `record` can have the run stop at that very step.
     `evaluate` is told whether the step is the last. Steps count from 1; `batch_at` counts from 0.
     """
     assert config.steps is not None, "the config must be resolved"
@@ -79,13 +81,15 @@ def run_steps(
         evaluating = last or _due(number, config.eval_every)
         ending = number >= config.steps - save_before_last
         saving = ending or stop or overdue or _due(number, config.save_every)
-        if evaluating or saving or throughput.rate is None:
+        if watched or evaluating or saving or throughput.rate is None:
             row, unread = read(*unread), None
             record(_checked(row | evaluate(state, last)) if evaluating else row, throughput.rate)
-            if saving:
+            stop = stop or (watched and hosts.poll(should_stop())()[0])
+            if saving or stop:
                 save(state)
                 saved_at = time.monotonic()
-            throughput.resume()
+            if evaluating or saving:
+                throughput.resume()
         if stop:
             break
     return state

@@ -1,4 +1,4 @@
-"""Clipped AdamW under a linear warm-up and a cosine."""
+"""The built-in optimizer, and where any optimizer's state lies."""
 
 from __future__ import annotations
 
@@ -6,11 +6,16 @@ from typing import Any
 
 import jax
 import optax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jaxntp.config import Config, TrainConfig
-from jaxntp.model.decoder import param_axes
+from jaxntp.model.decoder import Params, param_axes
 
 _WARMUP_START = 0.001
+
+Optimizer = optax.GradientTransformation | None
+"""None is the one that the config describes."""
 
 
 def learning_rate_schedule(config: TrainConfig) -> optax.Schedule:
@@ -25,17 +30,34 @@ def learning_rate_schedule(config: TrainConfig) -> optax.Schedule:
     )
 
 
-def make_optimizer(config: Config) -> optax.GradientTransformation:
-    """A frozen embedding has no gradient (the step zeroes it) and no decay, so it never moves."""
+def make_optimizer(config: Config, given: Optimizer = None) -> optax.GradientTransformationExtraArgs:
+    """`given`, or clipped AdamW under a linear warm-up and a cosine. Its `update` takes the loss as `value`."""
+    if given is not None:
+        return optax.with_extra_args_support(given)
     train = config.train
-    decayed: Any = jax.tree.map(lambda axes: "width" in axes, param_axes(config.model))
-    decayed["embed"]["tokens"] = config.model.trains_embeddings
     adamw = optax.adamw(
         learning_rate_schedule(train),
         train.beta1,
         train.beta2,
         train.eps,
         weight_decay=train.weight_decay,
-        mask=decayed,
+        mask=jax.tree.map(lambda axes: "width" in axes, param_axes(config.model)),
     )
     return optax.chain(optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(), adamw)
+
+
+def optimizer_shardings(state: optax.OptState, params: Params, shardings: Params) -> optax.OptState:
+    """An array that is filed under a weight's path, and ends in its shape, lies as it does. The rest is replicated."""
+    weights = [
+        (jax.tree_util.keystr(path), weight.shape, sharding)
+        for (path, weight), sharding in zip(jax.tree.leaves_with_path(params), jax.tree.leaves(shardings), strict=True)
+    ]
+
+    def place(path: Any, leaf: Any) -> NamedSharding:
+        filed_under = jax.tree_util.keystr(path)
+        for name, shape, sharding in weights:
+            if name in filed_under and leaf.shape[-len(shape) :] == shape:
+                return sharding.update(spec=P(*[None] * (leaf.ndim - len(shape)), *sharding.spec))
+        return sharding.update(spec=P())
+
+    return jax.tree.map_with_path(place, state)

@@ -1,221 +1,120 @@
-"""A whole run: check everything, start or resume the folder, train, and sum up. Every host calls `train`."""
+"""Train an opened run, say how it is going, and sum it up. Every host calls `train`."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import hashlib
 import logging
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from etils import epath
-from jax.sharding import Mesh
 
-from jaxntp import data, hosts
+from jaxntp import data, hosts, progress
 from jaxntp.config import Config
-from jaxntp.config.checks import require
-from jaxntp.errors import UserError
+from jaxntp.errors import Stopped
+from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
-from jaxntp.runs import checkpoints
-from jaxntp.runs.folder import AFTER_FAILED_WRITE, RunFolder
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.loading import load_sharded
-from jaxntp.runs.lock import sole_writer
-from jaxntp.runs.metrics import MetricsLog
-from jaxntp.training import inputs as run_inputs
-from jaxntp.training.attention import training_execution, write_record
+from jaxntp.training.corpus_lines import corpus_lines
 from jaxntp.training.evaluation import evaluate
-from jaxntp.training.hardware import check_batch, choose_microbatch
 from jaxntp.training.inputs import Inputs
 from jaxntp.training.loop import Row, run_steps
-from jaxntp.training.mesh import build_mesh, host_rows, param_shardings, place_batch
+from jaxntp.training.opening import OpenRun, opened
+from jaxntp.training.optimizer import Optimizer
 from jaxntp.training.signals import catching_stop_signals
-from jaxntp.training.step import TrainState, abstract_state, init_state, make_step
+from jaxntp.training.step import TrainState
 from jaxntp.training.summary import summarize
 
 _log = logging.getLogger(__name__)
 _LONG_EVALUATION = 250
 """In batches of test text. A preemption during a last evaluation this long should not cost any training."""
-_PLACES = ("data.train", "data.test", "data.tokenizer", "train.init_from")
-
-
-class Watcher:
-    """Told how a run is going. This one shows nothing."""
-
-    preparing: data.Progress | None = None
-
-    def started(self, inputs: Inputs, step: int) -> None:
-        """Training is about to continue after `step`."""
-
-    def stepped(self, row: Row, tokens_per_second: float | None) -> None:
-        """`row` has gone into `metrics.jsonl`."""
 
 
 class Outcome(NamedTuple):
     model: LanguageModel
-    step: int
     summary: dict[str, Any] | None
-    """None if a signal stopped the run before its last step."""
+    """None if the run was stopped before its last step."""
     signal: int | None
-    """The signal that this host received, if any."""
+    """The signal that some host received, if any."""
+
+    def pass_signal_on(self) -> None:
+        """Now that the run is saved, the program that called may end. One with its own SIGTERM handler hears first."""
+        if self.signal is not None:
+            if self.signal == signal.SIGTERM and callable(handler := signal.getsignal(signal.SIGTERM)):
+                handler(self.signal, None)
+            raise Stopped(self.signal, self.model.step or 0)
 
 
-def train(config: Config, out: epath.PathLike, watcher: Watcher | None = None) -> Outcome:
-    """Train `config` in the folder `out`, from its newest checkpoint if it already holds this run."""
-    run, watcher = RunFolder.at(out), watcher or Watcher()
-    hosts.on_first(run.require_ours)
-    stored = _stored_config(run)
-    config = run_inputs.with_absolute_paths(config, stored)
-
-    @functools.cache
-    def starting_model() -> LanguageModel | None:
-        if config.train.init_from is None:
-            return None
-        return load_sharded(
-            config.train.init_from, lambda model: param_shardings(model, build_mesh(config.mesh, model))
-        )
-
-    if config.train.init_from is not None:
-        config = run_inputs.with_architecture(config, stored.model if stored else starting_model().config)  # type: ignore[union-attr]
-    config.model.check_length(max(config.data.seq_len, config.eval_len))
-    mesh = build_mesh(config.mesh, config.model)
-    check_batch(config, mesh)
-    inputs = hosts.together(
-        lambda: (
-            run_inputs.resumed_inputs(config, run, stored, watcher.preparing)
-            if stored
-            else run_inputs.new_inputs(config, starting_model(), watcher.preparing)
-        )
-    )
-    hosts.require_same("the corpus's fingerprint", inputs.corpus.fingerprint)
-    hosts.require_same("the settings' hash", _settings_hash(inputs.config))
-    execution = training_execution(inputs.config, mesh, run)
-    hosts.require_same("the attention implementation", execution.attention)
-
-    with contextlib.ExitStack() as held:
-        confirm = hosts.together(lambda: held.enter_context(sole_writer(run.path)) if hosts.is_first() else None)
-        hosts.on_first(lambda: _write_inputs(run, inputs, stored))
-        hosts.on_first(lambda: write_record(run, inputs.config, execution))
-        _stored_config(run)  # refuses a folder that the other hosts cannot see
-        state = _restored_state(run, inputs.config, mesh)
-        if state is None:
-            state = init_state(inputs.config, mesh, getattr(starting_model(), "params", None))
-        starting_model.cache_clear()
-        watcher.started(inputs, int(state.step))
-        try:
-            return _continue(run, inputs, state, execution, watcher, confirm or (lambda: None))
-        except OSError as error:
-            raise UserError(f"Could not write in {run.path}: {error}. {AFTER_FAILED_WRITE}") from error
-
-
-def _stored_config(run: RunFolder) -> Config | None:
-    seen = hosts.gather(run.holds_run())
-    require(
-        len(set(seen)) == 1,
-        f"Only some hosts see the run in {run.path}. Give --out a gs:// path or a folder that all hosts share.",
-    )
-    return hosts.together(run.read_config) if seen[0] else None
-
-
-def _settings_hash(config: Config) -> str:
-    """Hosts may keep their copies of the data in different places."""
-    settings = {key: value for key, value in config.flat().items() if key not in _PLACES}
-    return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
-
-
-def _write_inputs(run: RunFolder, inputs: Inputs, stored: Config | None) -> None:
-    """`config.yaml` comes last: until it exists the folder is not a run, and a start that was killed is done again."""
-    if stored is None:
-        require(not run.holds_run(), f"Another process has just started a run in {run.path}. Try again.")
-        inputs.corpus.save(run.path)
-    if stored is None or (stored != inputs.config and not run.is_finished()):
-        run.write_config(inputs.config)
-
-
-def _items(state: TrainState) -> checkpoints.Items:
-    """The weights stand alone, so that loading a model reads nothing else."""
-    return {"params": state.params, "training": {name: getattr(state, name) for name in state._fields[1:]}}
-
-
-def _restored_state(run: RunFolder, config: Config, mesh: Mesh) -> TrainState | None:
-    restored = checkpoints.restore_newest(run.path, _items(abstract_state(config, mesh)))
-    if restored is None:
-        require(
-            not hosts.gather(run.is_finished())[0],
-            f"{run.path} holds the results of a finished run, but no checkpoint. To train again, give another --out.",
-        )
-        return None
-    step, items = restored
-    hosts.on_first(lambda: checkpoints.set_aside_after(run.path, step))
-    if step < (config.train.steps or 0):
-        _log.info("resuming %s from step %d", run.path, step)
-    else:
-        _log.info("%s has already taken all its steps; to train again, give another --out", run.path)
-    return TrainState(params=items["params"], **items["training"])
-
-
-def _continue(
-    run: RunFolder,
-    inputs: Inputs,
-    state: TrainState,
-    execution: Execution,
-    watcher: Watcher,
-    confirm_lock: Callable[[], None],
+def train(
+    config: Config,
+    out: epath.PathLike,
+    *,
+    documents: Iterable[str] | None = None,
+    optimizer: Optimizer = None,
+    stop_after: Callable[[Row], bool] | None = None,
 ) -> Outcome:
-    config, corpus, rows = inputs
-    mesh, settings = execution.mesh, config.train
-    assert mesh is not None
-    microbatch = hosts.gather(choose_microbatch(config, execution))[0]
-    batch_at = data.training_batches(
-        rows,
-        batch_size=settings.batch_size,
-        seed=settings.seed,
-        limit=settings.row_limit(len(rows)),
-        part=host_rows(mesh, settings.batch_size),
-    )
-    first_step, speed = int(state.step), None
+    """Train `config` in the folder `out`, from its newest checkpoint if it already holds this run.
 
-    with contextlib.ExitStack() as held:
-        signals = held.enter_context(catching_stop_signals())
-        log = hosts.together(lambda: MetricsLog(run.path, first_step, settings.log_every) if hosts.is_first() else None)
-        if log is not None:
-            held.callback(log.close)
-        writer = held.enter_context(
-            contextlib.closing(checkpoints.CheckpointWriter(run.path, settings.keep_checkpoints))
-        )
+    `stop_after` is given each row of `metrics.jsonl`, and the run is saved and stops at the first that it accepts.
+    """
+    with opened(config, out, documents, optimizer) as run, catching_stop_signals() as signals:
+        config, corpus, _ = run.inputs
+        settings, first_step, speed, enough = config.train, int(run.state.step), None, False
+        _announce(run, first_step)
 
         def record(row: Row, tokens_per_second: float | None) -> None:
-            nonlocal speed
+            nonlocal speed, enough
             speed = tokens_per_second
-            if log is not None:
-                log.write(row, speed)
-                watcher.stepped(row, speed)
-
-        def save(state: TrainState) -> None:
-            hosts.on_first(confirm_lock)
-            hosts.together(log.sync if log else lambda: None)
-            writer.save(int(state.step), _items(state))
+            if run.log is not None:
+                run.log.write(row, speed)
+            _comment(row, settings.steps or 0, speed)
+            enough = stop_after is not None and stop_after(row)
 
         state = run_steps(
-            make_step(config, execution, microbatch=microbatch, rows=len(rows)),
-            state,
-            lambda step: place_batch(batch_at(step), mesh),
+            run.step,
+            run.state,
+            run.batch_at,
             settings,
             record=record,
-            evaluate=_split_scorer(inputs, execution),
-            save=save,
-            should_stop=lambda: bool(signals),
+            evaluate=_split_scorer(run.inputs, run.execution),
+            save=run.save,
+            should_stop=lambda: enough or bool(signals),
             save_before_last=corpus.test.tokens > _LONG_EVALUATION * settings.batch_size * config.data.seq_len,
+            watched=any(hosts.gather(stop_after is not None)),
         )
+        run.wait()
+        step = int(state.step)
+        summary = _finish(run, speed, trained=step > first_step) if step == settings.steps else None
+    model = LanguageModel(config.model, state.params, corpus.tokenizer, config.data.seq_len, run.folder, step)
+    return Outcome(model, summary, next((each[0] for each in hosts.gather(signals) if each), None))
 
-    step, summary = int(state.step), None
-    if step == settings.steps:
-        if step > first_step or not hosts.gather(run.is_finished())[0]:
-            hosts.on_first(lambda: run.write_json("summary.json", summarize(run, inputs, execution, microbatch, speed)))
-        summary = hosts.gather(run.read_json("summary.json") if hosts.is_first() else None)[0]
-    model = LanguageModel(config.model, state.params, corpus.tokenizer, config.data.seq_len, run)
-    return Outcome(model, step, summary, signals[0] if signals else None)
+
+def _announce(run: OpenRun, step: int) -> None:
+    config = run.inputs.config
+    _log.info("%s", "\n".join(corpus_lines(run.inputs.corpus.record())))
+    _log.info(
+        "%s",
+        f"{run.folder.path}: a {config.model.block} model of {count_params(config.model):,} parameters, "
+        f"{config.train.steps:,} steps of {config.train.batch_size:,} rows of {config.data.seq_len:,}",
+    )
+    progress.report("training", step, config.train.steps or 0, "compiling")
+
+
+def _comment(row: Row, steps: int, tokens_per_second: float | None) -> None:
+    step, speed = row["step"], f"  {tokens_per_second:,.0f} tokens/s" if tokens_per_second else ""
+    progress.report("training", step, steps, f"step {step}  loss {row['train/loss']:.3f}{speed}")
+    if "eval/test_loss" in row:
+        _log.info("step %d: train loss %.4f, test loss %.4f", step, row["eval/train_loss"], row["eval/test_loss"])
+
+
+def _finish(run: OpenRun, speed: float | None, *, trained: bool) -> dict[str, Any]:
+    def sum_up() -> dict[str, Any]:
+        if trained or not run.folder.is_finished():
+            summary = summarize(run.folder, run.inputs, run.execution, run.microbatch, speed)
+            run.folder.write_json("summary.json", summary)
+        return run.folder.read_json("summary.json")
+
+    return hosts.from_first(sum_up)
 
 
 def _split_scorer(inputs: Inputs, execution: Execution) -> Callable[[TrainState, bool], Row]:

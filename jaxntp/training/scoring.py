@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxntp import data, hosts
+from jaxntp import data, hosts, progress
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require
 from jaxntp.runs.language_model import LanguageModel
@@ -22,18 +21,16 @@ _TOKENS_PER_COUNT = 2**20
 _LARGEST_EXPONENT = 700
 
 
-def held_out_documents(
-    model: LanguageModel, sources: Sequence[str], config: DataConfig, progress: data.Progress | None = None
-) -> data.Documents:
+def held_out_documents(model: LanguageModel, sources: Sequence[str], config: DataConfig) -> data.Documents:
     """The documents of `sources`, or without any the test split of the model's run. Each host prepares its own."""
 
     def find() -> data.Documents:
         run = model.run and model.run.path
         if sources:
-            return data.documents_to_score(sources, model.tokenizer, config, run_folder=run, progress=progress)
+            return data.documents_to_score(sources, model.tokenizer, config, run_folder=run, progress=progress.report)
         require(run is not None, "This model was not trained here, so it has no test split. Give --data SOURCE.")
         assert run is not None
-        return data.reopen_corpus(run, config, progress=progress).test
+        return data.reopen_corpus(run, config, progress=progress.report).test
 
     documents = hosts.together(find)
     hashes = int(documents.hashes.sum(dtype=np.uint64))
@@ -50,17 +47,14 @@ def score_lengths(
     *,
     dtype: str | None = None,
     batch_size: int | None = None,
-    progress: Callable[[int, int, int], None] | None = None,
 ) -> list[dict[str, Any]]:
-    """`progress` is given the length, the batches done and their number."""
     settings: dict[str, Any] = {"attention": "auto", "dtype": dtype or model.config.dtype}
     shape = dataclasses.replace(model.config, **settings)
     execution = choose_execution(shape, max(lengths), mesh)
     results = []
     for length in lengths:
         rows = data.scoring_rows(documents, length, config.packing)
-        report = progress and functools.partial(progress, length)
-        score = evaluate(model.params, shape, rows, execution, batch_size=batch_size, progress=report)
+        score = evaluate(model.params, shape, rows, execution, batch_size=batch_size, stage=f"length {length}")
         require(math.isfinite(score.loss), f"The loss at length {length} is {score.loss}. The weights have diverged.")
         size = _text_bytes(rows, model.tokenizer)
         results.append(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxntp.model.head_gradient import Sums, add_rows, close_head, open_head
 from jaxntp.model.loss import forward
 from jaxntp.training.hardware import fit_to_step
 from jaxntp.training.mesh import param_shardings, replicated, row_sharding
-from jaxntp.training.optimizer import learning_rate_schedule, make_optimizer
+from jaxntp.training.optimizer import Optimizer, learning_rate_schedule, make_optimizer, optimizer_shardings
 from jaxntp.training.tracking import Metrics, TrackingState, init_tracking, track
 
 
@@ -89,7 +89,14 @@ def _accumulated(
 
 
 def train_step(
-    state: TrainState, batch: Batch, *, config: Config, execution: Execution, microbatch: int, rows: int
+    state: TrainState,
+    batch: Batch,
+    *,
+    config: Config,
+    execution: Execution,
+    microbatch: int,
+    rows: int,
+    optimizer: Optimizer = None,
 ) -> tuple[TrainState, Metrics]:
     """One update. Its loss and norms are those of the weights before the update."""
     loss, max_logits, gradient = loss_and_gradient(state.params, batch, config.model, execution, microbatch)
@@ -98,21 +105,30 @@ def train_step(
     with jax.named_scope("tracking"):
         tracking, norms = track(state.tracking, state.params, max_logits, config, rows)
     # The update overwrites the weights. Unless the norms are known to have read them first, the compiler copies them.
-    optimizer, tracking, norms = jax.lax.optimization_barrier((state.optimizer, tracking, norms))
+    moments, tracking, norms = jax.lax.optimization_barrier((state.optimizer, tracking, norms))
     with jax.named_scope("optimizer"):
-        updates, optimizer = make_optimizer(config).update(gradient, optimizer, state.params)
-        params = optax.apply_updates(state.params, updates)
+        updates, moments = make_optimizer(config, optimizer).update(gradient, moments, state.params, value=loss)
+        params: Any = optax.apply_updates(state.params, updates)
+    if not config.model.trains_embeddings:  # weight decay would move it with no gradient
+        params["embed"]["tokens"] = state.params["embed"]["tokens"]
     metrics = {
         "train/loss": loss,
         "train/tokens": jnp.count_nonzero(batch["weights"]),
-        "train/learning_rate": jnp.asarray(learning_rate_schedule(config.train)(state.step)),
         "train/gradient_norm": optax.tree.norm(gradient),
     }
-    return TrainState(params, optimizer, tracking, state.step + 1), metrics | norms
+    if optimizer is None:
+        metrics["train/learning_rate"] = jnp.asarray(learning_rate_schedule(config.train)(state.step))
+    return TrainState(params, moments, tracking, state.step + 1), metrics | norms
 
 
 def make_step(
-    config: Config, execution: Execution, *, microbatch: int, rows: int, memory: int | None = None
+    config: Config,
+    execution: Execution,
+    *,
+    microbatch: int,
+    rows: int,
+    memory: int | None = None,
+    optimizer: Optimizer = None,
 ) -> jax.stages.Wrapped:
     """`train_step` for a resolved config and `rows` distinct training rows. It takes over the state's buffers.
 
@@ -121,45 +137,49 @@ def make_step(
     mesh = execution.mesh
     assert mesh is not None
     execution = fit_to_step(config, execution, microbatch, memory)
-    shardings = state_shardings(config, mesh)
+    shardings = state_shardings(config, mesh, optimizer)
     return jax.jit(
-        functools.partial(train_step, config=config, execution=execution, microbatch=microbatch, rows=rows),
+        functools.partial(
+            train_step, config=config, execution=execution, microbatch=microbatch, rows=rows, optimizer=optimizer
+        ),
         in_shardings=(shardings, row_sharding(mesh)),
         out_shardings=(shardings, replicated(mesh)),
         donate_argnums=0,
     )
 
 
-def init_state(config: Config, mesh: Mesh, params: Params | None = None) -> TrainState:
+def init_state(config: Config, mesh: Mesh, params: Params | None = None, optimizer: Optimizer = None) -> TrainState:
     """From the seed, or from sharded `params`. No device ever holds more than its share."""
 
     def init(params: Params | None) -> TrainState:
-        return _state_around(params or init_params(config.model, jax.random.key(config.train.seed)), config)
+        return _state_around(params or init_params(config.model, jax.random.key(config.train.seed)), config, optimizer)
 
-    return jax.jit(init, out_shardings=state_shardings(config, mesh))(params)
+    return jax.jit(init, out_shardings=state_shardings(config, mesh, optimizer))(params)
 
 
-def abstract_state(config: Config, mesh: Mesh) -> TrainState:
+def abstract_state(config: Config, mesh: Mesh, optimizer: Optimizer = None) -> TrainState:
     """The state's shapes with their shardings: what a checkpoint is read into, and what `plan` compiles for."""
+    params, weights = param_shapes(config.model), param_shardings(config.model, mesh)
+    shapes = jax.eval_shape(lambda params: _state_around(params, config, optimizer), params)
+    shardings = jax.tree.map(lambda _: replicated(mesh), shapes)._replace(
+        params=weights, optimizer=optimizer_shardings(shapes.optimizer, params, weights)
+    )
     return jax.tree.map(
-        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-        _state_shapes(config),
-        state_shardings(config, mesh),
+        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes, shardings
     )
 
 
-def state_shardings(config: Config, mesh: Mesh) -> TrainState:
-    """Adam's moments lie where their weights do; the rest is replicated."""
-    weights, whole = param_shardings(config.model, mesh), replicated(mesh)
-    state = jax.tree.map(lambda _: whole, _state_shapes(config))
-    return state._replace(params=weights, optimizer=optax.tree.set(state.optimizer, mu=weights, nu=weights))
+def state_shardings(config: Config, mesh: Mesh, optimizer: Optimizer = None) -> TrainState:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract_state(config, mesh, optimizer))
 
 
-def _state_around(params: Params, config: Config) -> TrainState:
+def _state_around(params: Params, config: Config, optimizer: Optimizer) -> TrainState:
     tracking = init_tracking(params, config.model) if config.train.track_norms else {}
-    return TrainState(params, make_optimizer(config).init(params), tracking, jnp.zeros((), jnp.int32))
+    # A weak type would not survive a checkpoint, and a resumed run would round otherwise.
+    moments = jax.tree.map(_strongly_typed, make_optimizer(config, optimizer).init(params))
+    return TrainState(params, moments, tracking, jnp.zeros((), jnp.int32))
 
 
-@functools.cache
-def _state_shapes(config: Config) -> TrainState:
-    return jax.eval_shape(functools.partial(_state_around, config=config), param_shapes(config.model))
+def _strongly_typed(leaf: Any) -> Array:
+    leaf = jnp.asarray(leaf)
+    return leaf.astype(leaf.dtype) if leaf.weak_type else leaf

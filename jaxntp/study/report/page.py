@@ -94,6 +94,10 @@ class Page:
         if folded:
             self._body[-1] = f"<details><summary>Table of {name}</summary>{self._body[-1]}</details>"
 
+    def fragment(self) -> str:
+        """For a notebook, which has a style of its own."""
+        return "\n".join([f"<h3>{html.escape(self._title)}</h3>", *self._body[1:]])
+
     def save(self, folder: epath.Path, stale: Iterable[str] = ()) -> epath.Path:
         """`stale` names files that an earlier report may have had and this one need not."""
         (folder / FOLDER).mkdir(exist_ok=True)

@@ -16,6 +16,7 @@ from jaxntp.study.history import History, read_history
 from jaxntp.study.report import run_figures
 from jaxntp.study.report.page import Column, Page, rounded_up
 from jaxntp.study.report.run_figures import Mark
+from jaxntp.training import optimizer_record
 
 SAMPLE = "sample.txt"
 OPTIONAL_FILES = ("errors.csv", "bounds.csv", "bounds.png", "bounds.pdf")
@@ -44,10 +45,12 @@ def build(run: RunFolder) -> Page:
         _add_norms(page, history)
     if formulas or certified:
         _add_bounds(page, config, history, formulas, certified)
-    if (run.path / SAMPLE).exists():
+    if (sample := read_sample(run)) is not None:
         page.heading("A sample")
-        page.verbatim((run.path / SAMPLE).read_bytes().decode(errors="replace"))
+        page.verbatim(sample)
     page.heading("Settings")
+    if (run.path / optimizer_record.RECORD).exists():
+        page.paragraph("The optimizer was given in Python, so the learning rate and AdamW's keys below were not used.")
     settings = [(key, ", ".join(value) if isinstance(value, tuple) else value) for key, value in config.flat().items()]
     changes = [
         (key, value if type(value) in (int, float) else str(value))
@@ -58,6 +61,20 @@ def build(run: RunFolder) -> Page:
         "settings", "The run's config, resolved.", [Column("key"), Column("value", ".12g")], changes, folded=True
     )
     return page
+
+
+def read_sample(run: RunFolder) -> str | None:
+    return (run.path / SAMPLE).read_bytes().decode(errors="replace") if (run.path / SAMPLE).exists() else None
+
+
+def overview(run: RunFolder) -> str:
+    """The report's opening and its losses, as HTML."""
+    config, history = run.read_config(), read_history(run)
+    summary = run.read_json("summary.json") if run.is_finished() else None
+    page = Page(f"Run {run.path}")
+    page.paragraph(" ".join(_on_training(config, run.read_json("data.json"), history, summary)))
+    run_figures.losses(page, history, math.log(config.model.vocabulary), (summary or {}).get("unigram_loss"))
+    return page.fragment()
 
 
 def _on_training(config: Config, record: Json, history: History, summary: Json | None) -> list[str]:

@@ -7,12 +7,12 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxntp.config import Config
 from jaxntp.config.checks import require
-from jaxntp.config.loading import PRESETS, build_config, parse_overrides, read_yaml, settings_of
+from jaxntp.config.loading import PRESETS, build_config, dotted, read_yaml, settings_of
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 
@@ -44,7 +44,7 @@ class Sweep(NamedTuple):
     """At which every finished cell is scored, beside its own."""
 
 
-def load_sweep(source: str, overrides: Sequence[str] = (), seeds: Sequence[int] | None = None) -> Sweep:
+def load_sweep(source: str, overrides: Mapping[str, Any] | None = None, seeds: Sequence[int] | None = None) -> Sweep:
     """`overrides` go over the shared settings and under each run's own."""
     document = read_yaml(source, PRESETS / "sweeps", "sweep preset")
     require(bool(document), f"{source} is empty. docs/sweeps.md shows what a sweep's file holds.")
@@ -62,7 +62,7 @@ def load_sweep(source: str, overrides: Sequence[str] = (), seeds: Sequence[int] 
     count = len(runs) * math.prod(map(len, axes.values())) * (len(seeds) or 1)
     require(count <= MOST_CELLS, f"{source} has {count:,} cells, and the most is {MOST_CELLS:,}. Split it.")
 
-    shared, given = settings_of(document, source), parse_overrides(overrides)
+    shared, given = settings_of(document, source), dotted(overrides)
     for key in given.keys() & {*axes, *(["train.seed"] if seeds else [])}:
         raise UserError(f"{source} varies {key}, so it cannot be overridden. Edit the file, or for seeds use --seeds.")
     cells = []

@@ -1,9 +1,10 @@
-"""Train and score one cell of a sweep. Every host calls."""
+"""Train and score the cells of a sweep. Every host calls."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,23 +15,34 @@ from jaxntp.config import Config
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell
+from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, record_sweep
 from jaxntp.study.sweeps.results import FAILURE, GROUPS, SCORES
 from jaxntp.training.attention import choose_execution
 from jaxntp.training.evaluation import evaluate
+from jaxntp.training.inputs import with_absolute_paths
 from jaxntp.training.mesh import build_mesh
-from jaxntp.training.run import Watcher, train
+from jaxntp.training.run import train
 from jaxntp.training.scoring import score_lengths
 
+_log = logging.getLogger(__name__)
 _GAP_TOKENS = 2**23
 """Of each split. A larger one is sampled."""
 
 
-class Stopped(Exception):
-    """A signal stopped a cell, which has been saved."""
-
-    def __init__(self, signal: int | None) -> None:
-        self.signal = signal
+def run_sweep(folder: RunFolder, sweep: Sweep, indices: Iterable[int]) -> Iterator[dict[str, Any]]:
+    """The status of each of these cells. One that fails does not stop the others."""
+    sweep = sweep._replace(cells=[cell._replace(config=with_absolute_paths(cell.config, None)) for cell in sweep.cells])
+    hosts.on_first(lambda: record_sweep(folder, sweep))
+    for index in indices:
+        cell = sweep.cells[index]
+        if is_done(folder, cell, sweep.lengths):
+            yield {"status": "skipped"}
+            continue
+        _log.info("cell %d of 0 to %d: %s", index, len(sweep.cells) - 1, cell.folder)
+        reason = run_cell(folder, cell, sweep.lengths)
+        if reason is not None and hosts.is_first():
+            _log.warning("cell %d failed: %s", index, reason)
+        yield {"status": "finished"} if reason is None else {"status": "failed", "reason": reason}
 
 
 def is_done(sweep: RunFolder, cell: Cell, lengths: Sequence[int]) -> bool:
@@ -41,13 +53,13 @@ def is_done(sweep: RunFolder, cell: Cell, lengths: Sequence[int]) -> bool:
     return all(hosts.gather(hosts.together(look)))
 
 
-def run_cell(sweep: RunFolder, cell: Cell, lengths: Sequence[int], watcher: Watcher | None) -> str | None:
+def run_cell(sweep: RunFolder, cell: Cell, lengths: Sequence[int]) -> str | None:
     """Why the cell failed, if it did. The reason is kept beside its folder until it succeeds."""
     run, failure = RunFolder(sweep.path / cell.folder), sweep.path / f"{cell.folder}{FAILURE}"
     try:
-        outcome = train(cell.config, run.path, watcher)
+        outcome = train(cell.config, run.path)
         if outcome.summary is None:
-            raise Stopped(outcome.signal)
+            outcome.pass_signal_on()
         scores = _scores(outcome.model, run.read_config(), cell.config, lengths)
         hosts.on_first(lambda: run.write_json(SCORES, scores))
     except (UserError, OSError, RuntimeError, ValueError, MemoryError) as error:
@@ -58,8 +70,7 @@ def run_cell(sweep: RunFolder, cell: Cell, lengths: Sequence[int], watcher: Watc
         hosts.on_first(lambda: _note_failure(failure, reason))
         return reason
     hosts.on_first(lambda: failure.unlink(missing_ok=True))
-    if any(hosts.gather(outcome.signal)):
-        raise Stopped(outcome.signal)
+    outcome.pass_signal_on()
     return None
 
 

@@ -1,0 +1,99 @@
+"""`Run`, `open_run` and `report`: a run's folder, seen from Python."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from etils import epath
+
+from jaxntp.api.calling import calling
+from jaxntp.config import Config
+from jaxntp.config.checks import require
+from jaxntp.errors import UserError
+from jaxntp.runs.folder import RunFolder, is_remote
+
+if TYPE_CHECKING:
+    from jaxntp.runs.language_model import LanguageModel
+
+
+@dataclasses.dataclass
+class Run:
+    """A run as its folder is now, so it may be watched while another process trains. It serves as that folder's path."""
+
+    path: Path | epath.Path
+    """The second for `gs://`."""
+    _model: LanguageModel | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def config(self) -> Config:
+        """Resolved."""
+        return self._folder.read_config()
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        """`summary.json`, or None until the last step."""
+        return self._folder.read_json("summary.json") if self._folder.is_finished() else None
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of `metrics.jsonl`."""
+        from jaxntp.runs.metrics import read_metrics
+
+        return list(read_metrics(self._folder.path))
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """The steps that `step=` can choose, oldest first."""
+        from jaxntp.runs.checkpoints import saved_steps
+
+        with calling(False):
+            return sorted(saved_steps(self._folder.path))
+
+    @property
+    def model(self) -> LanguageModel:
+        """The newest checkpoint, which is read once."""
+        from jaxntp.api.models import load
+
+        if self._model is None or [self._model.step] != self.checkpoints[-1:]:
+            self._model = load(self)
+        return self._model
+
+    @property
+    def _folder(self) -> RunFolder:
+        return RunFolder.at(self.path)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    def _repr_html_(self) -> str:
+        from jaxntp.study.report.run_page import overview
+
+        try:
+            return overview(self._folder)
+        except UserError as error:
+            return f"<p>{html.escape(str(error))}</p>"
+
+
+def open_run(path: epath.PathLike) -> Run:
+    """The run in a folder, finished or not. No weights are read until they are asked for."""
+    with calling(False):
+        folder = RunFolder.at(path)
+        require(folder.holds_run(), f"{folder.path} is not a run. Give the folder that `train` wrote.")
+        folder.read_config()  # for its refusal of a newer format
+        return Run(_for_users(folder.path))
+
+
+def report(folder: epath.PathLike, *, progress: bool = False) -> Path | epath.Path:
+    """Write the HTML page of a run or a sweep, with its figures and tables, and give the page's path."""
+    from jaxntp.study.report import write_report
+
+    with calling(progress):
+        return _for_users(write_report(RunFolder.at(folder)))
+
+
+def _for_users(path: epath.Path) -> Path | epath.Path:
+    return path if is_remote(path) else Path(path)

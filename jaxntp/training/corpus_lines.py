@@ -1,0 +1,40 @@
+"""A corpus, in a few lines for people."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def documents_lines(name: str, described: dict[str, Any]) -> list[str]:
+    """Of one entry of a corpus record's `splits`."""
+    lengths = described["lengths"]
+    lines = [
+        f"{name}: {described['documents']:,} documents, {described['tokens']:,} tokens; "
+        f"length p10 {lengths['p10']:,}, median {lengths['p50']:,}, p90 {lengths['p90']:,}, "
+        f"p99 {lengths['p99']:,}, longest {lengths['p100']:,}"
+    ]
+    if described["duplicates"]:
+        lines.append(f"  exact copies of another document: {described['duplicates']:,}")
+    if described["dependent_pieces"]:
+        lines.append(f"  pieces of a long file, which are not independent: {described['dependent_pieces']:,}")
+    return lines
+
+
+def rows_line(described: dict[str, Any], packing: str) -> str:
+    return (
+        f"rows ({packing}): {described['rows']:,} of {described['row_length']:,} tokens; "
+        f"{described['truncated_share']:.1%} of the tokens lost to truncation, {described['padding_share']:.1%} padding"
+    )
+
+
+def corpus_lines(record: dict[str, Any]) -> list[str]:
+    """Of `Corpus.record()`."""
+    tokenizer, splits = record["tokenizer"], record["splits"]
+    own = splits["tokenizer"]["documents"]
+    return [
+        f"tokenizer: {tokenizer['kind']}, {tokenizer['vocab_size']:,} tokens"
+        + f", trained on {own:,} documents set aside for it" * bool(own),
+        *documents_lines("train", splits["train"]),
+        *documents_lines("test", splits["test"]),
+        rows_line(record, record["packing"]),
+    ]

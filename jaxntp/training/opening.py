@@ -1,0 +1,195 @@
+"""Open a run: check everything, take its folder, and start or resume it. Every host calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from etils import epath
+from jax.sharding import Mesh
+
+from jaxntp import data, hosts
+from jaxntp.batch import Batch
+from jaxntp.config import Config
+from jaxntp.config.checks import require
+from jaxntp.model.execution import Execution
+from jaxntp.runs import checkpoints
+from jaxntp.runs.folder import RunFolder
+from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.loading import load_sharded
+from jaxntp.runs.lock import sole_writer
+from jaxntp.runs.metrics import MetricsLog
+from jaxntp.training import inputs as run_inputs
+from jaxntp.training.attention import training_execution, write_record
+from jaxntp.training.hardware import check_batch, choose_microbatch, require_room
+from jaxntp.training.inputs import Inputs
+from jaxntp.training.mesh import build_mesh, host_rows, param_shardings, place_batch
+from jaxntp.training.optimizer import Optimizer
+from jaxntp.training.optimizer_record import describe_optimizer, require_same_optimizer, write_optimizer
+from jaxntp.training.step import TrainState, abstract_state, init_state, make_step
+from jaxntp.training.tracking import Metrics
+
+_log = logging.getLogger(__name__)
+_PLACES = ("data.train", "data.test", "data.tokenizer", "train.init_from")
+
+
+class OpenRun(NamedTuple):
+    """All that the loop needs."""
+
+    folder: RunFolder
+    inputs: Inputs
+    execution: Execution
+    microbatch: int
+    state: TrainState
+    step: Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
+    batch_at: Callable[[int], Batch]
+    log: MetricsLog | None
+    """On the first host."""
+    save: Callable[[TrainState], None]
+    wait: Callable[[], None]
+    """For the last save."""
+
+
+@contextlib.contextmanager
+def opened(
+    config: Config, out: epath.PathLike, documents: Iterable[str] | None = None, optimizer: Optimizer = None
+) -> Iterator[OpenRun]:
+    """Hold the run in `out`, at its newest checkpoint if it has one. A start that is refused leaves nothing behind."""
+    run = RunFolder.at(out)
+    hosts.together(lambda: require_room(config, adam=optimizer is None))
+    hosts.on_first(run.require_ours)
+    with contextlib.ExitStack() as held:
+        confirm_lock = hosts.on_first(lambda: held.enter_context(sole_writer(run.path)))
+        stored = _stored_config(run)
+        inputs, mesh, start = _agreed_inputs(config, run, stored, documents)
+        config, rows = inputs.config, inputs.rows
+        hosts.together(lambda: require_room(config, adam=optimizer is None))
+        described = hosts.together(lambda: describe_optimizer(optimizer, config.model))
+        hosts.require_same("the optimizer", described)
+        if stored is not None:
+            hosts.on_first(lambda: require_same_optimizer(run, described))
+        execution = training_execution(config, mesh, run)
+        hosts.require_same("the attention implementation", execution.attention)
+        microbatch = hosts.gather(choose_microbatch(config, execution))[0]
+
+        held.enter_context(checkpoints.explaining_failed_writes(run.path))
+        hosts.on_first(lambda: _write_start(run, inputs, stored, described, execution))
+        _stored_config(run)  # refuses a folder that the other hosts cannot see
+        state = _restored_state(run, abstract_state(config, mesh, optimizer), config)
+        if state is None:
+            state = init_state(config, mesh, getattr(start(), "params", None), optimizer)
+        del start  # and with it the starting weights
+
+        settings, first_step = config.train, int(state.step)
+        log = hosts.on_first(
+            lambda: held.enter_context(contextlib.closing(MetricsLog(run.path, first_step, settings.log_every)))
+        )
+        writer = checkpoints.CheckpointWriter(run.path, settings.keep_checkpoints)
+        held.callback(writer.close)
+
+        def save(state: TrainState) -> None:
+            hosts.on_first(lambda: confirm_lock and confirm_lock())
+            hosts.on_first(lambda: log and log.sync())
+            writer.save(int(state.step), _items(state))
+
+        rows_at = data.training_batches(
+            rows,
+            batch_size=settings.batch_size,
+            seed=settings.seed,
+            limit=settings.row_limit(len(rows)),
+            part=host_rows(mesh, settings.batch_size),
+        )
+        step = make_step(config, execution, microbatch=microbatch, rows=len(rows), optimizer=optimizer)
+        yield OpenRun(
+            run,
+            inputs,
+            execution,
+            microbatch,
+            state,
+            step,
+            lambda n: place_batch(rows_at(n), mesh),
+            log,
+            save,
+            writer.wait,
+        )
+
+
+def _stored_config(run: RunFolder) -> Config | None:
+    seen = hosts.gather(run.holds_run())
+    require(
+        len(set(seen)) == 1,
+        f"Only some hosts see the run in {run.path}. Give --out a gs:// path or a folder that all hosts share.",
+    )
+    return hosts.together(run.read_config) if seen[0] else None
+
+
+def _agreed_inputs(
+    config: Config, run: RunFolder, stored: Config | None, documents: Iterable[str] | None
+) -> tuple[Inputs, Mesh, Callable[[], LanguageModel | None]]:
+    """Also the mesh, and the model of `train.init_from`, which is read only if it is needed."""
+    config = run_inputs.with_absolute_paths(config, stored)
+    source, layout = config.train.init_from, config.mesh
+
+    @functools.cache
+    def start() -> LanguageModel | None:
+        return None if source is None else load_sharded(source, lambda m: param_shardings(m, build_mesh(layout, m)))
+
+    if source is not None:
+        config = run_inputs.with_architecture(config, stored.model if stored else start().config)  # type: ignore[union-attr]
+    config.model.check_length(max(config.data.seq_len, config.eval_len))
+    mesh = build_mesh(layout, config.model)
+    check_batch(config, mesh)
+    inputs = hosts.together(
+        lambda: (
+            run_inputs.resumed_inputs(config, run, stored, documents)
+            if stored
+            else run_inputs.new_inputs(config, start(), documents)
+        )
+    )
+    hosts.require_same("the corpus's fingerprint", inputs.corpus.fingerprint)
+    hosts.require_same("the settings' hash", _settings_hash(inputs.config))
+    return inputs, mesh, start
+
+
+def _settings_hash(config: Config) -> str:
+    """Hosts may keep their copies of the data in different places."""
+    settings = {key: value for key, value in config.flat().items() if key not in _PLACES}
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
+
+
+def _write_start(
+    run: RunFolder, inputs: Inputs, stored: Config | None, optimizer: dict[str, Any] | None, execution: Execution
+) -> None:
+    """Until `config.yaml` exists the folder is not a run, and a start that was killed is done again."""
+    if stored is None:
+        inputs.corpus.save(run.path)
+        write_optimizer(run, optimizer)
+    if stored is None or (stored != inputs.config and not run.is_finished()):
+        run.write_config(inputs.config)
+    write_record(run, inputs.config, execution)
+
+
+def _items(state: TrainState) -> checkpoints.Items:
+    """The weights stand alone, so that loading a model reads nothing else."""
+    return {"params": state.params, "training": {name: getattr(state, name) for name in state._fields[1:]}}
+
+
+def _restored_state(run: RunFolder, target: TrainState, config: Config) -> TrainState | None:
+    restored = checkpoints.restore_newest(run.path, _items(target))
+    if restored is None:
+        require(
+            not hosts.gather(run.is_finished())[0],
+            f"{run.path} holds the results of a finished run, but no checkpoint. To train again, give another --out.",
+        )
+        return None
+    step, items = restored
+    hosts.on_first(lambda: checkpoints.set_aside_after(run.path, step))
+    if step < (config.train.steps or 0):
+        _log.info("resuming %s from step %d", run.path, step)
+    else:
+        _log.info("%s has already taken all its steps; to train again, give another --out", run.path)
+    return TrainState(params=items["params"], **items["training"])

@@ -1,0 +1,98 @@
+"""A run's record of an optimizer that was given in Python, so that no other can continue it."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxntp
+from jaxntp.config import ModelConfig
+from jaxntp.config.checks import require
+from jaxntp.config.loading import FORMAT_VERSION
+from jaxntp.errors import UserError
+from jaxntp.model.decoder import Params, param_shapes
+from jaxntp.runs.folder import RunFolder
+from jaxntp.training.optimizer import Optimizer
+
+_log = logging.getLogger(__name__)
+
+RECORD = "optimizer.json"
+
+
+def describe_optimizer(given: Optimizer, model: ModelConfig) -> dict[str, Any] | None:
+    """What tells a user's optimizer from another: its state's layout, and its update as a program, constants and all."""
+    if given is None:
+        return None
+    require(
+        hasattr(given, "init") and hasattr(given, "update"),
+        f"optimizer is a {type(given).__name__}, not an optax transformation. Give one such as optax.lion(1e-3).",
+    )
+    params, optimizer = param_shapes(model), optax.with_extra_args_support(given)
+
+    def update(gradient: Params, state: optax.OptState, params: Params, loss: jax.Array) -> Any:
+        updates, state = optimizer.update(gradient, state, params, value=loss)
+        return optax.apply_updates(params, updates), state
+
+    try:
+        state = jax.eval_shape(optimizer.init, params)
+        traced = jax.jit(update).trace(params, state, params, jax.ShapeDtypeStruct((), jnp.float32))
+    except Exception as error:  # the user's code may raise anything
+        raise UserError(
+            f"The optimizer cannot update this model ({type(error).__name__}: {error}). Under jit, it is given the "
+            "gradient, its state, the weights as a dict, and the loss as `value`."
+        ) from error
+    layout = [(jax.tree_util.keystr(path), x.shape, str(x.dtype)) for path, x in jax.tree.leaves_with_path(state)]
+    return {
+        "format_version": FORMAT_VERSION,
+        "states": list(dict.fromkeys(_state_names(jax.tree.structure(state)))),
+        "layout": _digest(repr(layout)),
+        "program": _digest(traced.lower(lowering_platforms=("cpu",)).as_text()),
+        "versions": {each.__name__: each.__version__ for each in (jaxntp, jax, optax)},
+    }
+
+
+def write_optimizer(run: RunFolder, described: dict[str, Any] | None) -> None:
+    if described is None:
+        (run.path / RECORD).unlink(missing_ok=True)
+    else:
+        run.write_json(RECORD, described)
+
+
+def require_same_optimizer(run: RunFolder, described: dict[str, Any] | None) -> None:
+    """Another version of JAX writes the same update as another program, so then only the layout can be compared."""
+    if not (run.path / RECORD).exists():
+        return require(
+            described is None,
+            f"{run.path} was trained with the optimizer of its config. Leave out optimizer=, or give another folder.",
+        )
+    stored = run.read_versioned(RECORD, FORMAT_VERSION)
+    own = (
+        f"{run.path} was trained with an optimizer given in Python (its state: {', '.join(stored['states']) or 'none'})"
+    )
+    remedy = "To resume it, give the same one to jaxntp.train(config, out, optimizer=...); or use another folder."
+    if described is None:
+        raise UserError(f"{own}, which is missing. {remedy}")
+    comparable = described["versions"] == stored["versions"]
+    require(described["layout"] == stored["layout"], f"{own}, and this one has another state. {remedy}")
+    require(
+        not comparable or described["program"] == stored["program"],
+        f"{own}, and this one computes another update, such as at another learning rate. {remedy}",
+    )
+    if not comparable:
+        _log.warning("%s under other versions of the libraries, so its settings could not be compared", own)
+    return None
+
+
+def _state_names(tree: Any) -> list[str]:
+    kind, _ = tree.node_data() or (tuple, None)
+    own = [] if kind.__module__ == "builtins" or not tree.num_leaves else [kind.__name__]
+    return own + [name for child in tree.children() for name in _state_names(child)]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
