@@ -26,9 +26,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxntp.config import DataConfig
-from jaxntp.data import load_tokenizer
-from jaxntp.data.preparing import prepare
-from jaxntp.data.sources import Text
+from jaxntp.data import load_tokenizer, prepare
+from jaxntp.data.readers.sources import Text
 from jaxntp.machine import cores
 
 BARE_BATCH_CHARACTERS = 4_000_000

@@ -39,9 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxntp.data import load_tokenizer
-    from jaxntp.data.preparing import prepare
-    from jaxntp.data.statistics import describe_documents, describe_packings
+    from jaxntp.data import describe_documents, describe_packings, load_tokenizer, prepare
 
     require("://" not in args.out, f"{args.out} is not a local folder. Prepare on a local disk and copy the result.")
     config = with_reader_flags(DataConfig(seq_len=args.seq_len), args)

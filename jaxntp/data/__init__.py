@@ -1,25 +1,34 @@
 """From text to batches: readers, tokenizers, the token store, splits and rows. docs/data.md is the manual."""
 
 from jaxntp.data.batches import training_batches
-from jaxntp.data.corpus import Corpus, absolute_sources, open_corpus
+from jaxntp.data.corpus import TOKENS_FOLDER, Corpus, absolute_sources, open_corpus
 from jaxntp.data.documents import Progress
-from jaxntp.data.reopening import documents_to_score, reopen_corpus
 from jaxntp.data.rows import Rows, scoring_rows, training_rows
-from jaxntp.data.statistics import text_bytes, unigram_loss
-from jaxntp.data.store import Documents
-from jaxntp.data.tokenizer import Tokenizer
-from jaxntp.data.tokenizer_loading import load_tokenizer
+from jaxntp.data.run_corpus import documents_to_score, reopen_corpus
+from jaxntp.data.statistics import describe_documents, describe_packings, text_bytes, unigram_loss
+from jaxntp.data.store.format import Documents
+from jaxntp.data.store.preparing import prepare
+from jaxntp.data.tokenizers.kinds import SPACE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from jaxntp.data.tokenizers.loading import SETTINGS_FILES, load_tokenizer
 
 __all__ = [
+    "SETTINGS_FILES",
+    "SPACE",
+    "TOKENS_FOLDER",
+    "ByteTokenizer",
     "Corpus",
     "Documents",
+    "HuggingFaceTokenizer",
     "Progress",
     "Rows",
     "Tokenizer",
     "absolute_sources",
+    "describe_documents",
+    "describe_packings",
     "documents_to_score",
     "load_tokenizer",
     "open_corpus",
+    "prepare",
     "reopen_corpus",
     "scoring_rows",
     "text_bytes",

@@ -13,13 +13,13 @@ from etils import epath
 from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Progress
-from jaxntp.data.preparing import open_store, prepared_store
-from jaxntp.data.sources import absolute
+from jaxntp.data.readers.sources import absolute
 from jaxntp.data.splits import split
 from jaxntp.data.statistics import describe_documents, describe_packings
-from jaxntp.data.store import ARRAY_FILES, FORMAT_VERSION, MANIFEST, Store
-from jaxntp.data.tokenizer import Tokenizer
-from jaxntp.data.tokenizer_loading import load_tokenizer
+from jaxntp.data.store.format import ARRAY_FILES, FORMAT_VERSION, MANIFEST, Store
+from jaxntp.data.store.preparing import open_store, prepared_store
+from jaxntp.data.tokenizers.kinds import Tokenizer
+from jaxntp.data.tokenizers.loading import load_tokenizer
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from jaxntp.batch import Batch
 from jaxntp.config.checks import require
 from jaxntp.config.data import Packing
-from jaxntp.data.store import Documents
+from jaxntp.data.store.format import Documents
 
 
 class _Segments(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxntp.config.data import DataConfig
 from jaxntp.data.documents import HASHES
-from jaxntp.data.store import Documents, Store, among
-from jaxntp.data.tokenizer import ByteTokenizer, Tokenizer
+from jaxntp.data.store.format import Documents, Store, among
+from jaxntp.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from jaxntp.errors import UserError
 
 Origin = Literal["not_fitted", "held_out", "saw_test", "saw_train", "unknown"]

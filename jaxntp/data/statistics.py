@@ -12,8 +12,8 @@ import numpy as np
 from jaxntp.batch import Batch
 from jaxntp.data.documents import Cut
 from jaxntp.data.rows import Rows
-from jaxntp.data.store import Documents
-from jaxntp.data.tokenizer import Tokenizer
+from jaxntp.data.store.format import Documents
+from jaxntp.data.tokenizers.kinds import Tokenizer
 
 _log = logging.getLogger(__name__)
 

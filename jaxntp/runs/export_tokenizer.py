@@ -11,7 +11,7 @@ import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from jaxntp.data.tokenizer import SPACE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
+from jaxntp.data import SPACE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 
 _log = logging.getLogger(__name__)
 _Piece = ModelProto.SentencePiece

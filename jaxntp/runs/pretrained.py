@@ -17,8 +17,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require
-from jaxntp.data import Tokenizer, hub, load_tokenizer
-from jaxntp.data.tokenizer_loading import SETTINGS_FILES
+from jaxntp.data import SETTINGS_FILES, Tokenizer, hub, load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params
 from jaxntp.model.huggingface_config import from_settings

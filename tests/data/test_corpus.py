@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from jaxntp.config import DataConfig
-from jaxntp.data import absolute_sources, documents_to_score, load_tokenizer, open_corpus, preparing, reopen_corpus
+from jaxntp.data import absolute_sources, documents_to_score, load_tokenizer, open_corpus, reopen_corpus
+from jaxntp.data.store import preparing
 from jaxntp.errors import UserError
 
 

@@ -12,8 +12,8 @@ import tokenizers
 
 from jaxntp.config import ModelConfig
 from jaxntp.data import load_tokenizer
-from jaxntp.data.tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer
-from jaxntp.data.tokenizer_training import train_tokenizer
+from jaxntp.data.tokenizers.kinds import HuggingFaceTokenizer, SentencePieceTokenizer
+from jaxntp.data.tokenizers.training import train_tokenizer
 from jaxntp.runs.export import export
 from jaxntp.runs.export_tokenizer import write_tokenizer
 from jaxntp.runs.language_model import LanguageModel

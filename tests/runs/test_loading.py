@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 import jaxntp
 from jaxntp.config import MeshConfig
 from jaxntp.data import load_tokenizer
-from jaxntp.data.tokenizer_training import train_tokenizer
+from jaxntp.data.tokenizers.training import train_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.runs.export_tokenizer import write_tokenizer
 from jaxntp.runs.loading import load_sharded

@@ -9,8 +9,7 @@ import pytest
 from etils import epath
 
 from jaxntp.config import DataConfig
-from jaxntp.data import load_tokenizer, locks
-from jaxntp.data.preparing import prepare
+from jaxntp.data import load_tokenizer, locks, prepare
 from jaxntp.errors import UserError
 from jaxntp.runs.lock import sole_writer
 

@@ -11,7 +11,7 @@ from etils import epath
 
 from jaxntp import data
 from jaxntp.config import Config
-from jaxntp.data.corpus import TOKENS_FOLDER
+from jaxntp.data import TOKENS_FOLDER
 from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder, write_whole
 

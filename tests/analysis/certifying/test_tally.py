@@ -7,7 +7,7 @@ from jaxntp.analysis.certifying import eligibility
 from jaxntp.analysis.certifying.tally import SMOOTHINGS
 from jaxntp.bounds.concentration import KNOTS
 from jaxntp.config import Config, ModelConfig
-from jaxntp.data.tokenizer import ByteTokenizer, Fit
+from jaxntp.data.tokenizers.kinds import ByteTokenizer, Fit
 from jaxntp.errors import UserError
 from jaxntp.model import decoder, execution
 

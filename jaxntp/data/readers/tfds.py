@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxntp.config.data import DataConfig
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.records import Record, field_text, find_field, missing_field
+from jaxntp.data.readers.records import Record, field_text, find_field, missing_field
 from jaxntp.errors import UserError
 
 PREFIX = "tfds:"

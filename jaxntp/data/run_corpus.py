@@ -16,12 +16,21 @@ from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, copy_file
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.documents import Progress
-from jaxntp.data.preparing import cache_entry, cached_store, open_store, store_key
-from jaxntp.data.sources import MissingSource
+from jaxntp.data.readers.sources import MissingSource
 from jaxntp.data.splits import split
-from jaxntp.data.store import ARRAY_FILES, MANIFEST, DamagedStore, Documents, Store, among, holds_store, read_versioned
-from jaxntp.data.tokenizer import Tokenizer
-from jaxntp.data.tokenizer_loading import load_tokenizer
+from jaxntp.data.store.format import (
+    ARRAY_FILES,
+    MANIFEST,
+    DamagedStore,
+    Documents,
+    Store,
+    among,
+    holds_store,
+    read_versioned,
+)
+from jaxntp.data.store.preparing import cache_entry, cached_store, open_store, store_key
+from jaxntp.data.tokenizers.kinds import Tokenizer
+from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.errors import UserError
 
 _log = logging.getLogger(__name__)

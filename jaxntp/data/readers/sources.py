@@ -13,13 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jaxntp.config.data import READER_KEYS, DataConfig
-from jaxntp.data import tfds
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Cut, Document, Progress, make_document
-from jaxntp.data.files import File
-from jaxntp.data.plain_text import FEW_FILES
-from jaxntp.data.records import SKIP_HINT, Bad, CutFile
-from jaxntp.data.store import holds_store
+from jaxntp.data.readers import tfds
+from jaxntp.data.readers.files import File
+from jaxntp.data.readers.plain_text import FEW_FILES
+from jaxntp.data.readers.records import SKIP_HINT, Bad, CutFile
+from jaxntp.data.store.format import holds_store
 from jaxntp.errors import UserError
 from jaxntp.machine import cores
 

@@ -12,8 +12,8 @@ import numpy as np
 from etils import epath
 
 from jaxntp.data.digests import file_digest
-from jaxntp.data.tokenizer import Tokenizer
-from jaxntp.data.tokenizer_loading import load_tokenizer
+from jaxntp.data.tokenizers.kinds import Tokenizer
+from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.errors import UserError
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 
 from jaxntp.data import hub
-from jaxntp.data.tokenizer import (
+from jaxntp.data.tokenizers.kinds import (
     INFO_FILE,
     ByteTokenizer,
     Fit,

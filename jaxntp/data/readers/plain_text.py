@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jaxntp.config.data import TextUnit
 from jaxntp.data.documents import Cut
-from jaxntp.data.records import RECORD_LIMIT, Bad, CutFile, Record, TextFile
+from jaxntp.data.readers.records import RECORD_LIMIT, Bad, CutFile, Record, TextFile
 
 FEW_FILES = 10
 """Fewer whole files than this make no useful split."""

@@ -17,11 +17,11 @@ from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data import locks
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Progress
-from jaxntp.data.sources import Text
-from jaxntp.data.store import ARRAY_FILES, FORMAT_VERSION, MANIFEST, UNFINISHED, DamagedStore, Store, holds_store
-from jaxntp.data.tokenizer import INFO_FILE, Fit, Tokenizer
-from jaxntp.data.tokenizer_training import tokenizer_part, train_tokenizer
-from jaxntp.data.writing import write_arrays
+from jaxntp.data.readers.sources import Text
+from jaxntp.data.store.format import ARRAY_FILES, FORMAT_VERSION, MANIFEST, UNFINISHED, DamagedStore, Store, holds_store
+from jaxntp.data.store.writing import write_arrays
+from jaxntp.data.tokenizers.kinds import INFO_FILE, Fit, Tokenizer
+from jaxntp.data.tokenizers.training import tokenizer_part, train_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jaxntp.config import DataConfig
 from jaxntp.data import documents_to_score, load_tokenizer, scoring_rows, text_bytes
 from jaxntp.data.documents import HASHES, Cut, Document
-from jaxntp.data.tokenizer_training import tokenizer_part, train_tokenizer
+from jaxntp.data.tokenizers.training import tokenizer_part, train_tokenizer
 from jaxntp.errors import UserError
 
 AWKWARD = ["\u2581", "\0", "\r", "\r\n", "   ", " ", "\t", "<s>", "</s>", "<unk>", "<0x41>", "\u2585", "\ufeff", " the"]

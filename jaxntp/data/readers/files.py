@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from jaxntp.config.data import DataConfig
-from jaxntp.data import tables
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.plain_text import text_records
-from jaxntp.data.records import Record, TextFile
+from jaxntp.data.readers import tables
+from jaxntp.data.readers.plain_text import text_records
+from jaxntp.data.readers.records import Record, TextFile
 from jaxntp.errors import UserError
 
 

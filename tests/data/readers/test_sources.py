@@ -12,10 +12,10 @@ import pyarrow.parquet
 import pytest
 
 from jaxntp.config import DataConfig
-from jaxntp.data import plain_text, records, tables
 from jaxntp.data.documents import Cut
-from jaxntp.data.preparing import open_store
-from jaxntp.data.tokenizer import ByteTokenizer
+from jaxntp.data.readers import plain_text, records, tables
+from jaxntp.data.store.preparing import open_store
+from jaxntp.data.tokenizers.kinds import ByteTokenizer
 from jaxntp.errors import UserError
 
 TEXTS = ['a, "quoted"; text', "two\nlines", "漢字 🦜\ttab", " spaces  kept ", "a\u2028b\x0cc", "NA", "007"]

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 from jaxntp.data.documents import HASHES, MARKER_PAIRS, Document, without_markers
-from jaxntp.data.tokenizer import SPACE, SentencePieceTokenizer
+from jaxntp.data.tokenizers.kinds import SPACE, SentencePieceTokenizer
 from jaxntp.errors import UserError
 
 SMALLEST_VOCABULARY = 264

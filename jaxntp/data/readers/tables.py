@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from jaxntp.data.documents import Cut
-from jaxntp.data.records import (
+from jaxntp.data.readers.records import (
     RECORD_LIMIT,
     Bad,
     Record,

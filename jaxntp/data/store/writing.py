@@ -15,8 +15,8 @@ from typing import IO, Any
 import numpy as np
 
 from jaxntp.data.documents import Document
-from jaxntp.data.store import ARRAY_FILES, COLUMNS
-from jaxntp.data.tokenizer import Tokenizer
+from jaxntp.data.store.format import ARRAY_FILES, COLUMNS
+from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.machine import cores
 
 _ENTRY = np.dtype([*COLUMNS.items(), ("digest", "S16")])

@@ -1,0 +1,1 @@
+"""The kinds of tokenizer, and how one is found or trained."""
