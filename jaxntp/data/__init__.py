@@ -6,12 +6,14 @@ from jaxntp.data.documents import Progress
 from jaxntp.data.rows import Rows, scoring_rows, training_rows
 from jaxntp.data.run_corpus import documents_to_score, reopen_corpus
 from jaxntp.data.statistics import describe_documents, describe_packings, text_bytes, unigram_loss
-from jaxntp.data.store.format import Documents
+from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.store.preparing import prepare
 from jaxntp.data.tokenizers.kinds import SPACE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from jaxntp.data.tokenizers.loading import SETTINGS_FILES, load_tokenizer
+from jaxntp.data.tokenizers.training import LARGEST_VOCABULARY
 
 __all__ = [
+    "LARGEST_VOCABULARY",
     "SETTINGS_FILES",
     "SPACE",
     "TOKENS_FOLDER",
@@ -21,6 +23,7 @@ __all__ = [
     "HuggingFaceTokenizer",
     "Progress",
     "Rows",
+    "Store",
     "Tokenizer",
     "absolute_sources",
     "describe_documents",

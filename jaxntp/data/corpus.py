@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +15,35 @@ from etils import epath
 from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Progress
-from jaxntp.data.readers.sources import absolute
+from jaxntp.data.readers.sources import STANDARD_LIBRARY, absolute
+from jaxntp.data.readers.strings import Strings, spooled
 from jaxntp.data.splits import split
 from jaxntp.data.statistics import describe_documents, describe_packings
 from jaxntp.data.store.format import ARRAY_FILES, FORMAT_VERSION, MANIFEST, Store
 from jaxntp.data.store.preparing import open_store, prepared_store
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
+from jaxntp.data.tokenizers.training import check_vocabulary
+from jaxntp.data.writes import copy_file, write_file
+from jaxntp.errors import UserError
 
 _log = logging.getLogger(__name__)
 
 RECORD_FILE = "data.json"
 TOKENS_FOLDER = "corpus"
-"""Where a run keeps the default corpus, which another Python could not give again."""
+"""Where a run keeps a corpus that no source could give again: the standard library, or strings from Python."""
 
 
 class Corpus:
     """`train` and `test` share no document. `fingerprint` covers all the sources' tokens, whatever `fraction` is."""
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, store: Store, test_store: Store | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, config: DataConfig, tokenizer: Tokenizer, store: Store, test_store: Store | None, *, from_strings: bool
+    ) -> None:
+        self.tokenizer, self.from_strings = tokenizer, from_strings
         self._config = absolute_sources(config)
         self._stores = {"train": store} | ({"test": test_store} if test_store else {})
-        self._splits = split(store, test_store, tokenizer, config, ", ".join(config.train) or "the standard library")
+        self._splits = split(store, test_store, tokenizer, config, text_name(config.train, from_strings))
         self.train, self.test = self._splits.train, self._splits.test
         self.fingerprint = digest_of([store.fingerprint, test_store.fingerprint]) if test_store else store.fingerprint
         if self._splits.overlap:
@@ -53,6 +61,7 @@ class Corpus:
         return {
             "format_version": FORMAT_VERSION,
             "sources": {"train": list(config.train), "test": list(config.test)},
+            "from_strings": self.from_strings,
             "reader": {key: getattr(config, key) for key in READER_KEYS},
             "fingerprint": self.fingerprint,
             "stores": {name: {key: store.manifest[key] for key in _STORE_KEYS} for name, store in self._stores.items()},
@@ -71,21 +80,34 @@ class Corpus:
         }
 
     def save(self, run_folder: epath.PathLike) -> None:
-        """Write the tokenizer, the tokens if this is the default corpus, and last `data.json`."""
+        """Write the tokenizer, the tokens if no source holds the training text, and last `data.json`."""
         folder = epath.Path(run_folder)
         self.tokenizer.save(folder)
         if not self._config.train:
             self.tokenizer.save(folder / TOKENS_FOLDER)
             for name in (*ARRAY_FILES, MANIFEST):
                 copy_file(self._stores["train"].folder / name, folder / TOKENS_FOLDER / name)
-        (folder / RECORD_FILE).write_bytes(json.dumps(self.record(), indent=2).encode() + b"\n")
+        write_file(folder / RECORD_FILE, json.dumps(self.record(), indent=2).encode() + b"\n")
 
 
 _STORE_KEYS = ("fingerprint", "text_fingerprint", "documents", "tokens", "left_out", "files_digest", "reader")
 
 
-def copy_file(source: epath.Path | Path, target: epath.Path | Path) -> None:
-    target.write_bytes(source.read_bytes())
+def text_name(sources: Sequence[str], from_strings: bool) -> str:
+    return ", ".join(sources) or (Strings.name if from_strings else STANDARD_LIBRARY)
+
+
+def training_text(
+    config: DataConfig, documents: Iterable[str] | None
+) -> contextlib.AbstractContextManager[Sequence[str] | Strings]:
+    """`config.train`, or the strings that stand in for it."""
+    if documents is None:
+        return contextlib.nullcontext(config.train)
+    if config.train:
+        raise UserError(
+            f"Both `documents` and data.train ({', '.join(config.train)}) give the training text. Leave one out."
+        )
+    return spooled(documents)
 
 
 def absolute_sources(config: DataConfig) -> DataConfig:
@@ -98,18 +120,25 @@ def absolute_sources(config: DataConfig) -> DataConfig:
 
 
 def open_corpus(
-    config: DataConfig, *, vocab_size: int, tokenizer: Tokenizer | None = None, progress: Progress | None = None
+    config: DataConfig,
+    *,
+    vocab_size: int,
+    tokenizer: Tokenizer | None = None,
+    progress: Progress | None = None,
+    documents: Iterable[str] | None = None,
 ) -> Corpus:
     """Prepare the corpus through this machine's cache. Every machine gets the same one.
 
     The tokenizer is the first of: `tokenizer`, `config.tokenizer`, that of a prepared corpus, and one that is trained
-    to at most `vocab_size` tokens.
+    to at most `vocab_size` tokens. `documents` stands in for `config.train`, and is iterated once.
     """
+    check_vocabulary(vocab_size)
     if tokenizer is None and config.tokenizer is not None:
         tokenizer = load_tokenizer(config.tokenizer)
-    store = open_store(config.train, config, tokenizer or vocab_size, progress)
+    with training_text(config, documents) as text:
+        store = open_store(text, config, tokenizer or vocab_size, progress)
     # A bare copy of a tokenizer that was trained here still must not be given its own documents to train on.
     if tokenizer is None or (tokenizer.fit is None and prepared_store(config.train)):
         tokenizer = store.tokenizer
     test_store = open_store(config.test, config, tokenizer, progress) if config.test else None
-    return Corpus(config, tokenizer, store, test_store)
+    return Corpus(config, tokenizer, store, test_store, from_strings=documents is not None)

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxntp.data.writes import write_file
 from jaxntp.machine import cache_folder
 
 _REMEMBER_ABOVE = 2**28
@@ -30,6 +31,5 @@ def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if note is not None:
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(digest.encode())
+        write_file(note, digest.encode())
     return digest

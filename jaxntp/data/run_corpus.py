@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ import numpy as np
 from etils import epath
 
 from jaxntp.config.data import READER_KEYS, DataConfig
-from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, copy_file
+from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, text_name, training_text
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.documents import Progress
 from jaxntp.data.readers.sources import MissingSource
+from jaxntp.data.readers.strings import Strings
 from jaxntp.data.splits import split
 from jaxntp.data.store.format import (
     ARRAY_FILES,
@@ -31,43 +32,60 @@ from jaxntp.data.store.format import (
 from jaxntp.data.store.preparing import cache_entry, cached_store, open_store, store_key
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
+from jaxntp.data.writes import copy_file
 from jaxntp.errors import UserError
 
 _log = logging.getLogger(__name__)
 
 
 def reopen_corpus(
-    run_folder: epath.PathLike, config: DataConfig, *, sources: Sequence[str] = (), progress: Progress | None = None
+    run_folder: epath.PathLike,
+    config: DataConfig,
+    *,
+    sources: Sequence[str] = (),
+    progress: Progress | None = None,
+    documents: Iterable[str] | None = None,
 ) -> Corpus:
     """The corpus that a run was trained on, with the run's tokenizer and checked against its fingerprint.
 
     `config` is the run's. `sources` says where the training text has moved to, and `config.test` where the test text
-    is. Text that is gone is taken from the cache while that lasts.
+    is. Text that is gone is taken from the cache while that lasts. A run on `documents` does not need them again;
+    if they are given, they are checked too.
     """
     run = epath.Path(run_folder)
     record, tokenizer = read_versioned(run / RECORD_FILE), load_tokenizer(run)
     if tokenizer.fingerprint != record["tokenizer"]["fingerprint"]:
         raise UserError(f"The tokenizer in {run} is not the one that the run was trained with. Restore it from a copy.")
     config = dataclasses.replace(config, train=tuple(sources) or config.train)
-    train = _found_store(run, record, "train", config, tokenizer, progress)
-    test = _found_store(run, record, "test", config, tokenizer, progress) if "test" in record["stores"] else None
-    return Corpus(config, tokenizer, train, test)
+    with training_text(config, documents) as text:
+        train = _found_store(run, record, "train", text, config, tokenizer, progress)
+    test = None
+    if "test" in record["stores"]:
+        test = _found_store(run, record, "test", config.test, config, tokenizer, progress)
+    from_strings = not config.train and (documents is not None or record.get("from_strings", False))
+    return Corpus(config, tokenizer, train, test, from_strings=from_strings)
 
 
 def _found_store(
     run: epath.Path,
     record: dict[str, Any],
     name: str,
+    places: Sequence[str] | Strings,
     config: DataConfig,
     tokenizer: Tokenizer,
     progress: Progress | None,
 ) -> Store:
-    """The run's `train` or `test` store, from where `config` says that its text is."""
-    wanted, recorded, places = record["stores"][name], record["sources"][name], getattr(config, name)
+    """The run's `train` or `test` store, from the text in `places`. With none, the run has kept the store itself."""
+    wanted, recorded = record["stores"][name], record["sources"][name]
+    from_strings = record.get("from_strings", False)
     remedy = f"Put it back, or say where it is now with {'--data' if name == 'train' else 'data.test or --test-data'}."
+    if isinstance(places, Strings):
+        remedy = "Give the same documents or none, or start another run in a new folder."
+    elif from_strings and name == "train":
+        remedy = "Give the same strings as `documents`, or a JSON Lines file of them with --data."
     needs = (
         f"{run} needs its {name} data: the {wanted['documents']:,} documents with fingerprint "
-        f"{wanted['fingerprint'][:12]} that were in {', '.join(recorded) or 'the standard library'}."
+        f"{wanted['fingerprint'][:12]} that were in {text_name(recorded, from_strings)}."
     )
     # A corpus that was prepared beforehand was read with settings of its own, which the run's config does not have.
     unchanged = [key for key in READER_KEYS if getattr(config, key) == record["reader"][key]]
@@ -75,19 +93,21 @@ def _found_store(
     try:
         store = open_store(places, config, tokenizer, progress) if places else _kept_store(run, wanted, tokenizer)
     except MissingSource as error:
-        if list(places) == recorded and (at_hand := _store_at_hand(record, name, tokenizer)):
+        unmoved = not isinstance(places, Strings) and list(places) == recorded
+        if unmoved and (at_hand := _store_at_hand(record, name, tokenizer)):
             return at_hand
         raise UserError(f"{needs} {str(error).removesuffix(' Check the path.')} {remedy}") from None
     if any(store.manifest[key] != wanted[key] for key in ("fingerprint", "text_fingerprint")):
+        place = "`documents`" if isinstance(places, Strings) else ", ".join(places) or store.folder
         raise UserError(
-            f"{needs} {', '.join(places) or store.folder} now holds a different corpus: "
+            f"{needs} {place} now holds a different corpus: "
             f"{len(store.documents):,} documents with fingerprint {store.fingerprint[:12]}. {remedy}"
         )
     return store
 
 
 def _kept_store(run: epath.Path, wanted: dict[str, Any], tokenizer: Tokenizer) -> Store:
-    """The default corpus, from the run. It goes through the cache since an object store cannot be mapped."""
+    """The tokens that the run holds. They go through the cache since an object store cannot be mapped."""
     kept = run / TOKENS_FOLDER
 
     def fetch(folder: Path) -> dict[str, Any]:
@@ -95,13 +115,16 @@ def _kept_store(run: epath.Path, wanted: dict[str, Any], tokenizer: Tokenizer) -
             raise MissingSource(f"{kept}, which held its tokens, is gone.")
         manifest = read_versioned(kept / MANIFEST)
         for name in ARRAY_FILES:
+            if not (kept / name).exists():
+                raise MissingSource(f"{kept / name} is gone.")
             copy_file(kept / name, folder / name)
             if file_digest(folder / name) != manifest["files"][name]:
                 raise MissingSource(f"{kept / name} is damaged.")
         tokenizer.save(folder)
         return manifest
 
-    return cached_store(digest_of(["kept by a run", wanted["fingerprint"], tokenizer.fingerprint]), fetch)
+    key = ["kept by a run", wanted["fingerprint"], wanted["files_digest"], tokenizer.fingerprint]
+    return cached_store(digest_of(key), fetch)
 
 
 def documents_to_score(
@@ -125,7 +148,7 @@ def documents_to_score(
     if "test" not in record["stores"]:
         return split(store, None, tokenizer, config, name).test
     as_trained = dataclasses.replace(config, **{key: record["reader"][key] for key in READER_KEYS})
-    return _found_store(run, record, "test", as_trained, tokenizer, progress).documents
+    return _found_store(run, record, "test", config.test, as_trained, tokenizer, progress).documents
 
 
 def _warn_of_training_documents(store: Store, record: dict[str, Any], tokenizer: Tokenizer, name: str) -> None:

@@ -80,6 +80,7 @@ def split(store: Store, test_store: Store | None, tokenizer: Tokenizer, config: 
 
 def _too_few(documents: Documents, name: str) -> UserError:
     return UserError(
-        f"{name} has too few different documents ({len(documents) - documents.repeats.sum()}): training, testing and a "
-        "trained tokenizer each need their own. Give more text, or set data.documents=line or paragraph for plain text."
+        f"There are too few different documents ({len(documents) - documents.repeats.sum()}) in {name}: training, "
+        "testing and a trained tokenizer each need their own. Give more, or cut the text into shorter ones; "
+        "data.documents=line or paragraph does that for plain text files."
     )

@@ -78,6 +78,7 @@ def test_nothing_is_overwritten_and_the_same_command_again_is_fine(source, tmp_p
         (["--field", "body"], "the fields are 'text'"),
         (["--encoding", "base64"], "not a text encoding"),
         (["--vocab-size", "100"], "at least 264"),
+        (["--vocab-size", "10000000000"], "past the limit of 4,194,304"),
         (["--tokenizer", "absent.json"], "absent.json does not exist"),
     ],
 )

@@ -59,6 +59,12 @@ def test_three_documents_are_enough_and_two_are_refused(seed, jsonl, prose):
         corpus_of(jsonl(prose(2, seed) * 3))
 
 
+@pytest.mark.parametrize("tokenizer", [None, "bytes"])
+def test_a_huge_vocabulary_is_refused_before_any_source_is_looked_for(tokenizer):
+    with pytest.raises(UserError, match="10,000,000,000 tokens is past the limit of 4,194,304"):
+        corpus_of("absent.txt", vocab_size=10**10, tokenizer=tokenizer)
+
+
 def test_one_long_file_needs_no_option_and_is_marked_as_dependent(tmp_path, prose):
     (tmp_path / "play.txt").write_text(" ".join(prose(400)), "utf-8")
     for split in corpus_of(tmp_path / "play.txt").record()["splits"].values():

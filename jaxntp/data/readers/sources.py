@@ -19,12 +19,14 @@ from jaxntp.data.readers import tfds
 from jaxntp.data.readers.files import File
 from jaxntp.data.readers.plain_text import FEW_FILES
 from jaxntp.data.readers.records import SKIP_HINT, Bad, CutFile
+from jaxntp.data.readers.strings import Strings
 from jaxntp.data.store.format import holds_store
 from jaxntp.errors import UserError
 from jaxntp.machine import cores
 
 _log = logging.getLogger(__name__)
 
+STANDARD_LIBRARY = "the standard library"
 _NOT_IN_STDLIB = {
     *("site-packages", "dist-packages", "test", "tests", "idle_test"),
     *("encodings", "pydoc_data", "sitecustomize.py", "__pycache__"),
@@ -56,16 +58,22 @@ class LeftOut:
 class Text:
     """The documents of some sources; of the standard library if there are none."""
 
-    def __init__(self, sources: Sequence[str], config: DataConfig, progress: Progress | None) -> None:
-        self.sources, self.name = [absolute(source) for source in sources], ", ".join(sources) or "the standard library"
+    def __init__(self, sources: Sequence[str] | Strings, config: DataConfig, progress: Progress | None) -> None:
+        self._parts: Sequence[File | tfds.Dataset | Strings]
+        self.sources: list[str] = []
+        if isinstance(sources, Strings):
+            self.name, self.config, self._parts = sources.name, DataConfig(skip_bad=config.skip_bad), [sources]
+        elif sources:
+            self.name, self.config, self._parts = ", ".join(sources), config, _parts(sources, config)
+            self.sources = [absolute(source) for source in sources]
+        else:
+            unit = "file" if config.documents == "auto" else config.documents
+            self.name, self.config, self._parts = STANDARD_LIBRARY, DataConfig(documents=unit), _standard_library()
         self.left_out = LeftOut()
         """In the latest pass."""
         self.cut_files: set[int] = set()
         """The content hashes that files which were cut into pieces have as wholes."""
-        unit = "file" if config.documents == "auto" else config.documents
-        self.config = config if sources else DataConfig(documents=unit)
         self._progress = progress or (lambda stage, done, total: None)
-        self._parts = _parts(sources, config) if sources else _standard_library()
         self._size = sum(part.size for part in self._parts)
 
     def digest(self) -> str:
@@ -111,9 +119,11 @@ class Text:
             done += part.size
             report(0)
         if not found:
-            remedy = (
-                f"Every record is bad; the first: {left_out.first_bad}" if left_out.bad else "Give a source with text."
-            )
+            remedy = "Give a source with text."
+            if left_out.bad:
+                remedy = f"Every record is bad; the first: {left_out.first_bad}"
+            elif any(isinstance(part, Strings) for part in self._parts):
+                remedy = "Give strings with text in them; a generator that has been read once gives no more."
             raise UserError(f"The corpus is empty: {self.name} holds no documents. {remedy}")
 
 

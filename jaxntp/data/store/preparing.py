@@ -18,10 +18,12 @@ from jaxntp.data import locks
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Progress
 from jaxntp.data.readers.sources import Text
+from jaxntp.data.readers.strings import Strings
 from jaxntp.data.store.format import ARRAY_FILES, FORMAT_VERSION, MANIFEST, UNFINISHED, DamagedStore, Store, holds_store
 from jaxntp.data.store.writing import write_arrays
 from jaxntp.data.tokenizers.kinds import INFO_FILE, Fit, Tokenizer
-from jaxntp.data.tokenizers.training import tokenizer_part, train_tokenizer
+from jaxntp.data.tokenizers.training import check_vocabulary, tokenizer_part, train_tokenizer
+from jaxntp.data.writes import writing
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
 
@@ -32,10 +34,10 @@ _STORE_FILES = (MANIFEST, *ARRAY_FILES, INFO_FILE, "tokenizer.model", "tokenizer
 
 
 def open_store(
-    sources: Sequence[str], config: DataConfig, tokenizer: Tokenizer | int, progress: Progress | None
+    sources: Sequence[str] | Strings, config: DataConfig, tokenizer: Tokenizer | int, progress: Progress | None
 ) -> Store:
     """A prepared corpus as it is, and anything else through the cache. A number asks for a tokenizer to be trained."""
-    if store := prepared_store(sources):
+    if not isinstance(sources, Strings) and (store := prepared_store(sources)):
         if isinstance(tokenizer, Tokenizer) and tokenizer.fingerprint != store.tokenizer.fingerprint:
             raise UserError(
                 f"{store.folder} was prepared with another tokenizer ({_named(store.tokenizer)}) than this one "
@@ -57,6 +59,8 @@ def prepare(
     sources: Sequence[str], out: Path, config: DataConfig, tokenizer: Tokenizer | int, progress: Progress | None
 ) -> Store:
     """Write a store into `out`, unless it is already there. Nothing else is ever overwritten."""
+    if not isinstance(tokenizer, Tokenizer):
+        check_vocabulary(tokenizer)
     if out.exists() and not holds_store(out) and (not out.is_dir() or {path.name for path in out.iterdir()} - {_LOCK}):
         raise UserError(f"{out} already exists and is not a prepared corpus. Give --out a new or empty folder.")
     if prepared_store(sources):
@@ -97,7 +101,8 @@ def cached_store(key: str, write: Callable[[Path], dict[str, Any]]) -> Store:
     if folder.is_symlink():
         with contextlib.suppress(DamagedStore):
             return _sound_store(folder)
-        folder.unlink(missing_ok=True)
+        with writing(folder):
+            folder.unlink(missing_ok=True)
     return _made_once(folder, write)
 
 
@@ -105,8 +110,7 @@ def _made_once(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Store:
     """Whoever comes second waits and then finds the store. A killed writer leaves no manifest, and no lock held."""
     with contextlib.suppress(DamagedStore):
         return _sound_store(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder) as confirm:
+    with writing(folder), _locked(folder) as confirm:
         with contextlib.suppress(DamagedStore):
             return _sound_store(folder)
         (folder / UNFINISHED).touch()
@@ -137,6 +141,7 @@ def _sound_store(folder: Path) -> Store:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[Callable[[], None]]:
     refusal = f"Another process has taken over preparing {folder}. Run the same command again."
+    folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as held:
         for attempt in itertools.count():
             with contextlib.suppress(locks.Busy):

@@ -14,6 +14,7 @@ import numpy as np
 from etils import epath
 
 from jaxntp.data.documents import MARKER_PAIRS, without_markers
+from jaxntp.data.writes import write_file
 from jaxntp.machine import cores
 
 INFO_FILE = "tokenizer_info.json"
@@ -60,14 +61,13 @@ class Tokenizer(abc.ABC):
     def save(self, folder: epath.PathLike) -> None:
         """Write whole files from which `load_tokenizer(folder)` gives this tokenizer again."""
         path = epath.Path(folder)
-        path.mkdir(parents=True, exist_ok=True)
         if self.file_name:
-            (path / self.file_name).write_bytes(self.model)
+            write_file(path / self.file_name, self.model)
         fit = self.fit and self.fit._asdict()
         info: dict[str, Any] = {"kind": self.kind, "markers": self.markers, "fingerprint": self.fingerprint, "fit": fit}
         if self.added:
             info["added"] = self.added
-        (path / INFO_FILE).write_bytes(json.dumps(info, indent=2).encode() + b"\n")
+        write_file(path / INFO_FILE, json.dumps(info, indent=2).encode() + b"\n")
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -13,6 +13,8 @@ from jaxntp.data.tokenizers.kinds import SPACE, SentencePieceTokenizer
 from jaxntp.errors import UserError
 
 SMALLEST_VOCABULARY = 264
+LARGEST_VOCABULARY = 2**22
+"""Far above any in use. A size that is mistyped would keep the trainer, or the model's initializer, busy for ever."""
 _FIXED_PIECES = 259
 """Unknown, begin, end and the 256 bytes."""
 _FIRST_HASH = HASHES - HASHES // 20
@@ -22,6 +24,14 @@ _SENTENCE = 1000
 _MARKERS = re.compile("|".join(re.escape(marker) for pair in MARKER_PAIRS for marker in pair))
 _UNTRAINABLE = f"\0\t{SPACE}\u2585"
 """The trainer gives these characters meanings of its own. They are encoded as bytes."""
+
+
+def check_vocabulary(vocab_size: int) -> None:
+    if vocab_size > LARGEST_VOCABULARY:
+        raise UserError(
+            f"A vocabulary of {vocab_size:,} tokens is past the limit of {LARGEST_VOCABULARY:,}. "
+            "Lower --vocab-size (model.vocab_size); large models have 32,000 to 256,000."
+        )
 
 
 def tokenizer_part(documents: Iterable[Document], vocab_size: int) -> dict[int, str]:

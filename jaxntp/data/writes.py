@@ -1,0 +1,72 @@
+"""Writing a file whole or not at all, and telling the user why a write failed."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from etils import epath
+
+from jaxntp.errors import UserError
+from jaxntp.machine import cache_folder
+
+NO_ROOM = {
+    errno.ENOSPC: "Free some space there",
+    errno.EDQUOT: "Free some of your quota there",
+    errno.EFBIG: "Raise the limit on a file's size (`ulimit -f`)",
+}
+"""The remedy for each."""
+
+
+def failed_write(place: epath.PathLike, error: OSError, elsewhere: str = "choose another folder") -> UserError:
+    remedy = NO_ROOM.get(error.errno or 0, "Check the path and your permission to write there")
+    return UserError(
+        f"{place} could not be written ({error.strerror or error}). {remedy}, or {elsewhere}, and try again."
+    )
+
+
+@contextlib.contextmanager
+def writing(place: epath.PathLike) -> Iterator[None]:
+    """Explain a failure to write the file or folder `place`. An error about another file, such as a source, passes."""
+    try:
+        yield
+    except OSError as error:
+        here = Path(place).absolute()
+        named = Path(error.filename).absolute() if isinstance(error.filename, str | os.PathLike) else here
+        if not named.is_relative_to(here) and not here.is_relative_to(named):
+            raise
+        if here.is_relative_to(cache_folder().absolute()):
+            raise failed_write(place, error, "move the cache with JAXNTP_CACHE") from error
+        raise failed_write(place, error) from error
+
+
+@contextlib.contextmanager
+def replacing(path: epath.Path | Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete, as every write to an object store does."""
+    draft = path if "://" in os.fspath(path) else path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with writing(path), draft.open("wb") as file:
+                yield file
+            if draft != path:
+                Path(draft).replace(path)
+        finally:
+            if draft != path:
+                draft.unlink(missing_ok=True)
+
+
+def write_file(path: epath.Path | Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def copy_file(source: epath.Path | Path, target: epath.Path | Path) -> None:
+    with source.open("rb") as original, replacing(target) as copy:
+        while block := original.read(2**24):
+            copy.write(block)
