@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxntp.batch import Batch
+from jaxntp.data.root_logger import root_logger_kept
 from jaxntp.data.rows import Rows
 from jaxntp.data.shuffling import shuffled
 
@@ -23,7 +24,8 @@ def training_batches(
     The steps walk through one epoch after another, each in its own order. Past `limit` rows in all, rows are padding.
     Steps that are asked for in order are read ahead; any step may be asked for at any time.
     """
-    import grain
+    with root_logger_kept():
+        import grain
 
     offsets = np.arange(batch_size)[part]
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 
+from jaxntp.data.documents import Progress
+from jaxntp.data.writes import NO_ROOM, failed_write
 from jaxntp.errors import UserError
 
 _FILE_ENDINGS = (".json", ".model", ".spm", ".vocab", ".txt", ".tiktoken", ".bin", ".safetensors", ".yaml")
@@ -23,16 +26,39 @@ def is_hub_id(name: epath.PathLike, *, needs_owner: bool) -> bool:
     return not Path(found[1]).exists() if found[1] else not needs_owner
 
 
-def download(hub_id: str, patterns: Sequence[str], **options: Any) -> Path:
-    """The folder in the hub's cache that holds these of the repository's files."""
+def download(hub_id: str, patterns: Sequence[str], *, progress: Progress | None = None, **options: Any) -> Path:
+    """The folder in the hub's cache that holds these of the repository's files. `options` go to its client."""
     import huggingface_hub
 
+    options.setdefault("tqdm_class", _reporting_to(progress, f"downloading {hub_id}"))
     try:
         return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(patterns), **options))
-    except (
-        Exception
-    ) as error:  # The hub's client lets through its HTTP library's errors, which differ between releases.
+    except Exception as error:  # The client lets through its HTTP library's errors, which differ between releases.
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            raise failed_write(huggingface_hub.constants.HF_HUB_CACHE, error, "move it with HF_HOME") from None
         raise UserError(_explained(hub_id, error)) from None
+
+
+def _reporting_to(progress: Progress | None, stage: str) -> type:
+    """A class for the client's bars. None is drawn, and the one that counts the files' bytes tells `progress`."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    one_thread = threading.Lock()
+
+    class Undrawn(tqdm):
+        monitor_interval = 0  # or tqdm leaves a thread running
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+            self._counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
+
+        def update(self, n: float | None = 1) -> None:
+            if progress and self._counts_bytes:
+                with one_thread:
+                    self.n += n or 0
+                    progress(stage, int(self.n), int(max(self.total or 0, self.n)))
+
+    return Undrawn
 
 
 def _explained(hub_id: str, error: BaseException) -> str:

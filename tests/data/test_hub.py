@@ -1,5 +1,6 @@
 """The hub's own client, against a server on loopback that refuses as the hub does."""
 
+import contextlib
 import http.server
 import json
 import os
@@ -56,9 +57,21 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.do_GET()
 
 
-def test_each_refusal_names_its_cause_and_a_mistyped_path_stays_here(tmp_path):
-    (tmp_path / "tokenizers").mkdir()
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+class OpenHub(Hub):
+    def do_GET(self):
+        if self.path.startswith("/api/"):
+            return super().do_GET()
+        self.send_response(200)
+        for header in {"X-Repo-Commit": "0" * 40, "ETag": "1" * 40, "Content-Length": "2"}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(b"{}" * (self.command == "GET"))
+
+
+@contextlib.contextmanager
+def serving(handler, tmp_path):
+    """The server, and an environment in which it is the hub."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.asked = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
@@ -67,8 +80,42 @@ def test_each_refusal_names_its_cause_and_a_mistyped_path_stays_here(tmp_path):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
+        try:
+            yield server, environment
+        finally:
+            server.shutdown()
+
+
+DOWNLOAD = """
+import resource, threading
+from huggingface_hub.utils import are_progress_bars_disabled
+from jaxntp.data import hub
+hub.download("owner/silent", ["*"])
+hub.download("owner/told", ["*"], progress=print)
+assert not are_progress_bars_disabled() and threading.active_count() == 1
+resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
+try:
+    hub.download("owner/large", ["*"])
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_a_download_draws_nothing_reports_its_bytes_and_names_a_failed_write(tmp_path):
+    with serving(OpenHub, tmp_path) as (_, environment):
+        environment["TQDM_POSITION"] = "-1"  # bars even without a terminal
+        done = subprocess.run([sys.executable, "-c", DOWNLOAD], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "%|" not in done.stderr
+    *reports, refusal = done.stdout.splitlines()
+    assert reports == ["downloading owner/told 2 2"]
+    assert refusal.startswith(f"{tmp_path / 'home/hub'} could not be written (File too large)")
+
+
+def test_each_refusal_names_its_cause_and_a_mistyped_path_stays_here(tmp_path):
+    (tmp_path / "tokenizers").mkdir()
+    with serving(Hub, tmp_path) as (server, environment):
         printed = subprocess.check_output([sys.executable, "-P", "-c", ASK, *CAUSES], cwd=tmp_path, env=environment)
-        server.shutdown()
     messages = list(map(json.loads, printed.splitlines()))
     assert len(messages) == 2 * len(CAUSES)
     for name, message in messages:

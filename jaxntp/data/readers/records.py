@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
@@ -15,14 +16,7 @@ from jaxntp.errors import UserError
 RECORD_LIMIT = 2**25
 """Characters in one record: ten times War and Peace."""
 SKIP_HINT = "To leave out bad records, use --skip-bad (data.skip_bad=true)."
-
-
-def _as_surrogate(error: Any) -> tuple[str, int]:
-    """Stands in for an undecodable byte, so that it is found in its own record and the others can be read."""
-    return chr(0xDC00 + error.object[error.start]), error.end
-
-
-codecs.register_error("jaxntp", _as_surrogate)
+_ESCAPED_BYTES = re.compile("[\udc80-\udcff]{2,}")
 
 
 class Bad(NamedTuple):
@@ -89,14 +83,19 @@ def field_text(where: str, value: Any, field: str, encoding: str) -> Record:
 
 
 class TextFile:
-    """Decodes a stream in bounded steps, and knows which line it has reached."""
+    """Decodes a stream in bounded steps, and knows which line it has reached.
+
+    What cannot be decoded becomes a surrogate, so that it is found in its own record and the others can be read.
+    """
 
     def __init__(self, stream: IO[bytes], name: str, encoding: str, newline: str | None = None) -> None:
         self.name, self.encoding = name, encoding
         self.line = 1
         """The line of the next character."""
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        self._text = io.TextIOWrapper(stream, codec, "jaxntp", newline)
+        codec = codecs.lookup(encoding).name
+        # Escaping one byte of a wider unit would shift all that follows it.
+        errors = "surrogatepass" if codec.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        self._text = io.TextIOWrapper(stream, "utf-8-sig" if codec == "utf-8" else codec, errors, newline)
 
     def at(self, line: int) -> str:
         return f"{self.name}, line {line}"
@@ -106,12 +105,22 @@ class TextFile:
         parts = []
         try:
             while size > 0 and (part := self._text.read(min(size, 2**13))):
+                if self._text.encoding == "utf-8-sig" and first_surrogate(part) is not None:
+                    part = self._with_one_character_a_fault(part)
                 parts.append(part)
                 size -= len(part)
                 self.line += part.count("\n")
         except _STREAM_ERRORS as error:
             raise self._broken(error) from None
         return "".join(parts)
+
+    def _with_one_character_a_fault(self, part: str) -> str:
+        """A cut-off sequence counts once, not once a byte. The pieces of a file, so its fingerprint, depend on that."""
+        while "\udc80" <= part[-1] <= "\udcff" and len(part) < 2**14 and (more := self._text.read(1)):
+            part += more
+        return _ESCAPED_BYTES.sub(
+            lambda run: run[0][: len(run[0].encode(errors="surrogateescape").decode(errors="replace"))], part
+        )
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line with its number and its end. One past the limit is cut short there, and the rest never held."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import csv
+import importlib.util
 import json
 import re
 from collections.abc import Iterator
@@ -24,6 +24,18 @@ from jaxntp.errors import UserError
 _BLOCK = 2**20
 _DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
+
+
+def _own_csv_module() -> Any:
+    """A second instance of the standard parser. Its limit on a field is set for a module, not for a reader."""
+    spec: Any = importlib.util.find_spec("_csv")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(RECORD_LIMIT)
+    return module
+
+
+_CSV = _own_csv_module()
 
 
 def json_lines_records(file: TextFile, field: str) -> Iterator[Record]:
@@ -56,7 +68,10 @@ def _json_record(value: Any, where: str, field: str) -> Record:
 
 
 class _JsonCursor:
-    """Hands the standard decoder one value at a time, since it cannot stream an array itself."""
+    """Hands the standard decoder one value at a time, since it cannot stream an array itself.
+
+    ijson can, but it gives no line, refuses the NaN that Python writes, and turns half a surrogate pair into "?".
+    """
 
     def __init__(self, file: TextFile) -> None:
         self.line = 1
@@ -118,8 +133,10 @@ def json_array_records(file: TextFile, field: str) -> Iterator[Record]:
 
 
 def csv_records(file: TextFile, field: str, delimiters: str) -> Iterator[Record]:
-    """The first line that is not blank names the columns. The delimiter is the one with which it names `field`."""
-    csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+    """The first line that is not blank names the columns. The delimiter is the one with which it names `field`.
+
+    pyarrow's reader would take a file that is cut off inside quotes for a whole one.
+    """
     faults: list[Bad] = []
 
     def checked_lines() -> Iterator[str]:
@@ -137,7 +154,7 @@ def csv_records(file: TextFile, field: str, delimiters: str) -> Iterator[Record]
     if faults:
         raise UserError(faults[0].message)
     dialect, header, column = _csv_header(first, field, delimiters, file.at(file.line))
-    rows, skipped = csv.reader(lines, strict=True, **dialect), file.line
+    rows, skipped = _CSV.reader(lines, strict=True, **dialect), file.line
     quoting = 'Put text that holds delimiters, quotes or line ends in "quotes", and double the quotes inside it.'
     while True:
         line = skipped + rows.line_num + 1
@@ -145,7 +162,7 @@ def csv_records(file: TextFile, field: str, delimiters: str) -> Iterator[Record]
             row = next(rows)
         except StopIteration:
             return
-        except csv.Error as error:
+        except _CSV.Error as error:
             # Where the next record starts is unknown after this, so it cannot be skipped.
             long = "field limit" in str(error)
             problem = too_long(file.at(line)) if long else f"{file.at(line)}: the quoting is broken ({error})."
@@ -167,7 +184,7 @@ def _csv_header(line: str, field: str, delimiters: str, where: str) -> tuple[dic
     for delimiter in delimiters:
         spaced = line.count(delimiter + " ") == line.count(delimiter) > 0
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-        names = next(csv.reader([line], **dialect))
+        names = next(_CSV.reader([line], **dialect))
         if name := find_field(names, field):
             if names.count(name) > 1:
                 raise UserError(f"{where}: two columns are named {name!r}. Rename one of them.")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 import itertools
-import sys
+import logging
+import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,11 @@ from typing import Any
 from jaxntp.config.data import DataConfig
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.readers.records import Record, field_text, find_field, missing_field
+from jaxntp.data.root_logger import root_logger_kept
+from jaxntp.data.writes import NO_ROOM, failed_write
 from jaxntp.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 PREFIX = "tfds:"
 
@@ -25,7 +31,7 @@ class Dataset:
         self.name = source
         name, _, split = source.removeprefix(PREFIX).partition(":")
         self._split = split or "train"
-        with self._explained():
+        with self._explained(), root_logger_kept():
             self._builder = _built(name)
             splits = self._builder.info.splits
             if self._split.isidentifier() and self._split not in splits:
@@ -59,6 +65,8 @@ class Dataset:
                 f"in `pip install {_package(error)}`, and run this again; what was downloaded is kept."
             ) from None
         except Exception as error:  # A dataset's builder is anybody's code, and may raise anything.
+            if isinstance(error, OSError) and error.errno in NO_ROOM:
+                raise failed_write(error.filename or self.name, error, "set TFDS_DATA_DIR") from None
             raise UserError(
                 f"{self.name} cannot be read ({type(error).__name__}: {_brief(error)}). Check the name, or build the "
                 "dataset with `tfds build --file_format=array_record` and point TFDS_DATA_DIR at it."
@@ -81,14 +89,28 @@ def _built(name: str) -> Any:
     from tensorflow_datasets.core import visibility
 
     # Looking a name up among the community's datasets would ask a bucket.
-    visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
-    # TFDS imports its older builders in one loop that stops in silence at the first missing library.
-    with contextlib.suppress(ImportError):
-        importlib.import_module(f"tensorflow_datasets.text.{name.partition('/')[0]}")
-    builder = tfds.builder(name)
-    if not builder.is_prepared():
-        with contextlib.redirect_stdout(sys.stderr):
-            builder.download_and_prepare(
-                file_format="array_record", download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-            )
+    with visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]):
+        # TFDS imports its older builders in one loop that stops in silence at the first missing library.
+        with _unseen():
+            with contextlib.suppress(ImportError):
+                importlib.import_module(f"tensorflow_datasets.text.{name.partition('/')[0]}")
+            builder = tfds.builder(name)
+        if not builder.is_prepared():
+            _log.info("downloading and building %s%s in %s", PREFIX, name, builder.data_dir)
+            with _unseen():
+                builder.download_and_prepare(
+                    file_format="array_record", download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+                )
     return builder
+
+
+@contextlib.contextmanager
+def _unseen() -> Iterator[None]:
+    """TFDS prints, draws bars and takes from `random`, and has only switches for the whole process."""
+    from tensorflow_datasets.core.utils import tqdm_utils
+
+    with contextlib.ExitStack() as restore, contextlib.redirect_stdout(io.StringIO()):
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(tqdm_utils.display_progress_bar, tqdm_utils._active)
+        tqdm_utils.display_progress_bar(False)
+        yield

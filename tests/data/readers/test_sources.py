@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import lzma
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -198,6 +199,18 @@ def test_a_broken_file_stops_even_when_bad_records_are_skipped(name, tmp_path, a
         as_bytes(tmp_path / name, skip_bad=True)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_half_a_pair_in_a_wide_encoding_costs_only_its_own_line(encoding, tmp_path, as_bytes, texts_of):
+    (tmp_path / "a.txt").write_bytes("one\nb\ud83ec\ntwo\n".encode(encoding, "surrogatepass"))
+    assert texts_of(as_bytes(tmp_path / "a.txt", documents="line", encoding=encoding, skip_bad=True)) == ["one", "two"]
+
+
+def test_a_fault_is_as_long_as_pythons_replacement_so_that_pieces_stay_where_they_are():
+    content = b"caf\xe9\x92 \xf0\x9f\xa6\xff\xffab\xc3\xa9." * 9000
+    text = records.TextFile(io.BytesIO(content), "a", "utf-8").read(len(content))
+    assert re.sub("[\udc80-\udcff]", "\ufffd", text) == content.decode(errors="replace")
+
+
 def test_a_bad_byte_deep_in_a_long_file_is_reported_on_its_line(tmp_path, as_bytes):
     (tmp_path / "a.txt").write_bytes(b"\n" + b"some words\n" * 4000 + b"\xff\n" + b"more\n" * 100)
     with pytest.raises(UserError, match="line 4002: byte 0xff"):
@@ -218,6 +231,11 @@ def test_a_record_past_the_limit_is_refused_before_its_end_is_read(name, start, 
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(start) + megabyte * 80 + b"no longer gzip")
     with pytest.raises(UserError, match="limit of 33,554,432 characters"):
         as_bytes(tmp_path / f"{name}.gz", documents=unit)
+
+
+def test_a_json_array_may_hold_what_python_writes_and_the_standard_lacks(tmp_path, as_bytes, texts_of):
+    (tmp_path / "a.json").write_text(json.dumps([{"score": float("nan"), "text": "one"}, {"text": "half \ud83e"}]))
+    assert texts_of(as_bytes(tmp_path / "a.json", skip_bad=True)) == ["one"]
 
 
 def test_a_book_fits_in_a_csv_field(tmp_path, as_bytes):
