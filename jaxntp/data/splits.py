@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxntp.config.data import DataConfig
 from jaxntp.data.documents import HASHES
-from jaxntp.data.store import Documents, Store, among
-from jaxntp.data.tokenizer import ByteTokenizer, Tokenizer
+from jaxntp.data.store.format import Documents, Store, among
+from jaxntp.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from jaxntp.errors import UserError
 
 Origin = Literal["not_fitted", "held_out", "saw_test", "saw_train", "unknown"]
@@ -80,6 +80,7 @@ def split(store: Store, test_store: Store | None, tokenizer: Tokenizer, config: 
 
 def _too_few(documents: Documents, name: str) -> UserError:
     return UserError(
-        f"{name} has too few different documents ({len(documents) - documents.repeats.sum()}): training, testing and a "
-        "trained tokenizer each need their own. Give more text, or set data.documents=line or paragraph for plain text."
+        f"There are too few different documents ({len(documents) - documents.repeats.sum()}) in {name}: training, "
+        "testing and a trained tokenizer each need their own. Give more, or cut the text into shorter ones; "
+        "data.documents=line or paragraph does that for plain text files."
     )

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from jaxntp.config import DataConfig
-from jaxntp.data import absolute_sources, documents_to_score, load_tokenizer, open_corpus, preparing, reopen_corpus
+from jaxntp.data import absolute_sources, documents_to_score, load_tokenizer, open_corpus, reopen_corpus
+from jaxntp.data.store import preparing
 from jaxntp.errors import UserError
 
 
@@ -56,6 +57,12 @@ def test_three_documents_are_enough_and_two_are_refused(seed, jsonl, prose):
     assert [split["documents"] for split in corpus.record()["splits"].values()] == [1, 1, 1]
     with pytest.raises(UserError, match=r"too few different documents \(2\)"):
         corpus_of(jsonl(prose(2, seed) * 3))
+
+
+@pytest.mark.parametrize("tokenizer", [None, "bytes"])
+def test_a_huge_vocabulary_is_refused_before_any_source_is_looked_for(tokenizer):
+    with pytest.raises(UserError, match="10,000,000,000 tokens is past the limit of 4,194,304"):
+        corpus_of("absent.txt", vocab_size=10**10, tokenizer=tokenizer)
 
 
 def test_one_long_file_needs_no_option_and_is_marked_as_dependent(tmp_path, prose):
