@@ -18,7 +18,7 @@ from benchmarks.ours import default_step
 from jaxntp.batch import whole_rows
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.kernels.candidates import candidates
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 from jaxntp.kernels.race import race
 from jaxntp.runs import checkpoints
 from jaxntp.training.loop import run_steps

@@ -23,7 +23,7 @@ from jaxntp.config.loading import build_config, load_config, parse_overrides
 from jaxntp.errors import UserError
 from jaxntp.kernels.candidates import candidates, lost_kernel
 from jaxntp.kernels.choice import worst_of
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 from jaxntp.kernels.race import race
 from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params

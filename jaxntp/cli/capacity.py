@@ -13,7 +13,7 @@ from jaxntp.config.checks import require
 from jaxntp.config.loading import load_config, preset_names, split_words
 
 if TYPE_CHECKING:
-    from jaxntp.hard_attention.bracket import Capacity
+    from jaxntp.hard_attention.capacity_bounds import Capacity
 
 _NOTE = (
     "These bounds are for the hard-attention ReLU counterpart of this shape, not for the softmax model: no "

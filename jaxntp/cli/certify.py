@@ -78,7 +78,7 @@ def _print_verification(verification: Any, as_json: bool, first: bool) -> int:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from jaxntp.analysis.certifying.eligibility import assumptions
+    from jaxntp.analysis.certifying.assumptions import assumptions
     from jaxntp.study.report.page import rounded_up
 
     model = report["compressed"]

@@ -10,7 +10,7 @@ constants, and the shattering constructions as real weights. The rates are the p
 
 from jaxntp.hard_attention.architecture import Architecture, Block
 from jaxntp.hard_attention.bit_extraction import BitExtraction
-from jaxntp.hard_attention.bracket import capacity
+from jaxntp.hard_attention.capacity_bounds import capacity
 from jaxntp.hard_attention.chain_of_thought import (
     end_to_end_loss,
     is_consistent,

@@ -8,9 +8,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from jaxntp.hard_attention.channels import Channel, Form, Head, Layer, Program, bit_if_equal, columns, relu
 from jaxntp.hard_attention.checks import store_whole
 from jaxntp.hard_attention.construction import MAX_SIZE, Construction, registers
+from jaxntp.hard_attention.weight_language import Channel, Form, Head, Layer, Program, bit_if_equal, columns, relu
 
 MAX_BITS = 60
 MARKER, REGISTER, INDEX, ANSWER = map(Channel, ("marker", "register", "index", "answer"))

@@ -14,8 +14,8 @@ from jaxtyping import ArrayLike, Int
 from jaxntp.errors import UserError
 from jaxntp.hard_attention.architecture import Ties
 from jaxntp.hard_attention.arithmetic import SIGNIFICAND_BITS, Precision
-from jaxntp.hard_attention.channels import Program
 from jaxntp.hard_attention.transformer import Transformer
+from jaxntp.hard_attention.weight_language import Program
 
 MAX_SIZE = 2**62
 MAX_ENTRIES = 2**25

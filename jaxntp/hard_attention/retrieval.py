@@ -8,7 +8,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from jaxntp.hard_attention.channels import (
+from jaxntp.hard_attention.checks import store_whole
+from jaxntp.hard_attention.construction import MAX_SIZE, Construction, registers
+from jaxntp.hard_attention.weight_language import (
     POSITION,
     SQUARE,
     Channel,
@@ -21,8 +23,6 @@ from jaxntp.hard_attention.channels import (
     position_table,
     relu,
 )
-from jaxntp.hard_attention.checks import store_whole
-from jaxntp.hard_attention.construction import MAX_SIZE, Construction, registers
 
 BIT, REGISTER, ROUND, FETCHED, ANSWER = map(Channel, ("bit", "register", "round", "fetched", "answer"))
 

@@ -16,7 +16,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from jaxntp.hard_attention.channels import (
+from jaxntp.hard_attention.checks import store_whole
+from jaxntp.hard_attention.construction import MAX_SIZE, Construction, registers
+from jaxntp.hard_attention.weight_language import (
     POSITION,
     SQUARE,
     Channel,
@@ -30,8 +32,6 @@ from jaxntp.hard_attention.channels import (
     position_table,
     relu,
 )
-from jaxntp.hard_attention.checks import store_whole
-from jaxntp.hard_attention.construction import MAX_SIZE, Construction, registers
 
 MAX_PROMPTS = 60
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxntp.errors import UserError
 from jaxntp.kernels import implementations
 from jaxntp.kernels.candidates import candidates
-from jaxntp.kernels.passes import Inputs, largest
+from jaxntp.kernels.forward_backward import Inputs, largest
 
 
 def flash_attention(

@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxntp.kernels import tiles, walks
-from jaxntp.kernels.passes import Gradients, Inputs, Outputs, Passes, Upstream, attend_with, padded, vary_like
+from jaxntp.kernels.forward_backward import Gradients, Inputs, Outputs, Passes, Upstream, attend_with, padded, vary_like
 from jaxntp.kernels.tiles import Softmax
 
 SHORT = 512

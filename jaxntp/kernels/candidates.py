@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jaxntp.kernels import implementations
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 
 
 def candidates(requested: str, shape: Shape, device: Any, *, max_logit: bool) -> tuple[list[str], dict[str, str]]:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxntp.kernels import reference
-from jaxntp.kernels.passes import Inputs, Shape, pad_to
+from jaxntp.kernels.forward_backward import Inputs, Shape, pad_to
 
 PARTS = ("output", "largest logit", "gradient of q", "gradient of k", "gradient of v")
 TOLERANCES = {4: 2e-4, 2: 2e-2}

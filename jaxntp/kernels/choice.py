@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxntp.errors import UserError
 from jaxntp.kernels import implementations
 from jaxntp.kernels.candidates import candidates, lost_kernel
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 from jaxntp.kernels.race import Trial, race
 
 logger = logging.getLogger(__name__)

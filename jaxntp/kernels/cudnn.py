@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxntp.kernels.passes import Inputs, vary_like
+from jaxntp.kernels.forward_backward import Inputs, vary_like
 
 
 def attend(inputs: Inputs) -> tuple[Array, Array]:

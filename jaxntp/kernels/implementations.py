@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxntp.errors import UserError
-from jaxntp.kernels.passes import Inputs, Shape, kernel_value_dim, vary_like
+from jaxntp.kernels.forward_backward import Inputs, Shape, kernel_value_dim, vary_like
 
 
 class BackEnd(NamedTuple):

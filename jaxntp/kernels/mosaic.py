@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxntp.kernels import tiles, walks
-from jaxntp.kernels.passes import (
+from jaxntp.kernels.forward_backward import (
     Gradients,
     Inputs,
     Outputs,

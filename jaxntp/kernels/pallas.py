@@ -9,7 +9,7 @@ from collections.abc import Callable
 from jaxtyping import Array
 
 from jaxntp.kernels import implementations
-from jaxntp.kernels.passes import Inputs, Passes, attend_on
+from jaxntp.kernels.forward_backward import Inputs, Passes, attend_on
 
 _BACK_END_OF = {"tpu": "tpu", "cpu": "tpu", "cuda": "triton"}
 

@@ -20,7 +20,7 @@ from jax.sharding import AxisType, Mesh
 
 from jaxntp.errors import UserError
 from jaxntp.kernels import check, implementations
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 from jaxntp.machine import cache_folder
 
 _log = logging.getLogger(__name__)

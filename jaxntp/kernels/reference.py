@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxntp.kernels.passes import Inputs, largest
+from jaxntp.kernels.forward_backward import Inputs, largest
 
 
 def attend(inputs: Inputs) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, "heads"]]:

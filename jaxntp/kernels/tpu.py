@@ -18,7 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from jaxntp.kernels import tiles, walks
-from jaxntp.kernels.passes import Gradients, Inputs, Outputs, Passes, Upstream, attend_on, padded, result_like
+from jaxntp.kernels.forward_backward import Gradients, Inputs, Outputs, Passes, Upstream, attend_on, padded, result_like
 from jaxntp.kernels.tiles import Softmax
 
 LANES = 128

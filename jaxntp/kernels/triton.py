@@ -18,7 +18,7 @@ from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
 from jaxntp.kernels import tiles, walks
-from jaxntp.kernels.passes import (
+from jaxntp.kernels.forward_backward import (
     Gradients,
     Inputs,
     Outputs,

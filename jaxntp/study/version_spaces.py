@@ -10,7 +10,7 @@ from typing import TypedDict
 import numpy as np
 
 from jaxntp.hard_attention import Scratchpad, Transformer, rollout
-from jaxntp.hard_attention.channels import POSITION, SQUARE, Channel, Layer, Program, pointer, position_table
+from jaxntp.hard_attention.weight_language import POSITION, SQUARE, Channel, Layer, Program, pointer, position_table
 
 TARGET_ERROR = 0.05
 _MOST_EXAMPLES = 64

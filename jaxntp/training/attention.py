@@ -11,7 +11,7 @@ from jaxntp import hosts
 from jaxntp.config import Config, ModelConfig
 from jaxntp.config.loading import FORMAT_VERSION
 from jaxntp.kernels import choose_attention
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 from jaxntp.model.execution import Execution
 from jaxntp.runs.folder import RunFolder
 from jaxntp.training.hardware import choose_dtype, choose_microbatch, rows_per_pass

@@ -14,7 +14,7 @@ from jaxntp import hosts
 from jaxntp.config import Config, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.kernels.candidates import nvidia_generation
-from jaxntp.kernels.passes import RESIDUALS
+from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import PRODUCTS, TOKENS_PER_CHANNEL, Execution
 

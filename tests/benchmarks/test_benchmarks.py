@@ -10,7 +10,7 @@ from benchmarks.racing import Result, speed_ratio
 from benchmarks.steps import compare_steps, require_same_losses
 from jaxntp.config import DataConfig, ModelConfig, TrainConfig
 from jaxntp.config.loading import load_config
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 from jaxntp.model.decoder import count_params
 
 

@@ -13,7 +13,7 @@ from scipy import special
 import jaxntp
 from jaxntp import data
 from jaxntp.analysis.audit import Audit
-from jaxntp.analysis.certifying import eligibility
+from jaxntp.analysis.certifying import assumptions
 from jaxntp.cli.main import main
 from jaxntp.config.loading import load_config
 
@@ -149,8 +149,8 @@ def test_a_mistake_is_named(command, certified, words, message):
 def standings(*settings):
     config = load_config(None, list(map(str, settings)))
     corpus = data.open_corpus(config.data, vocab_size=300)
-    saw = eligibility.start_saw_test(config, corpus)
-    return eligibility.standings(config, corpus.record(), Audit(None, 0, 0, 1), test_documents=1, start_saw_test=saw)
+    saw = assumptions.start_saw_test(config, corpus)
+    return assumptions.standings(config, corpus.record(), Audit(None, 0, 0, 1), test_documents=1, start_saw_test=saw)
 
 
 def withheld(found):

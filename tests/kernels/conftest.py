@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from jaxntp.kernels import flash_attention
+from jaxntp.kernels.forward_backward import Inputs
 from jaxntp.kernels.implementations import kernels_for
-from jaxntp.kernels.passes import Inputs
 
 PARTS = ("out", "max_logit", "dq", "dk", "dv")
 

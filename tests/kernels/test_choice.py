@@ -13,7 +13,7 @@ import pytest
 from jaxntp.errors import UserError
 from jaxntp.kernels import choose_attention, flash_attention
 from jaxntp.kernels.candidates import candidates
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 SHAPE = {"length": 64, "heads": 2, "kv_heads": 1, "head_dim": 16, "value_dim": 16, "dtype": jnp.bfloat16}

@@ -11,7 +11,7 @@ import pytest
 
 from jaxntp.errors import UserError
 from jaxntp.kernels import blocked, check, choice, choose_attention, race, tpu
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 
 SHAPE = {"length": 64, "heads": 2, "kv_heads": 1, "head_dim": 16, "value_dim": 16, "dtype": jnp.bfloat16}
 

@@ -6,7 +6,7 @@ import importlib
 import jax
 import pytest
 
-from jaxntp.kernels.passes import Inputs, attend_on
+from jaxntp.kernels.forward_backward import Inputs, attend_on
 
 pytestmark = pytest.mark.slow
 

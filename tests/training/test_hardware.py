@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxntp.config.loading import load_config
-from jaxntp.kernels.passes import RESIDUALS
+from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model import decoder
 from jaxntp.model.execution import PRODUCTS, Execution
 from jaxntp.training.hardware import activation_bytes, choose_microbatch, estimate_memory, fit_to_step

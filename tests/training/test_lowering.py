@@ -11,7 +11,7 @@ from jaxntp.analysis.plan_compiler import trace_step
 from jaxntp.analysis.plan_targets import find_target
 from jaxntp.config.loading import load_config
 from jaxntp.kernels.candidates import candidates
-from jaxntp.kernels.passes import Shape
+from jaxntp.kernels.forward_backward import Shape
 from jaxntp.model.execution import Execution
 from jaxntp.training.hardware import choose_microbatch
 from jaxntp.training.mesh import abstract_mesh

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.hlo_costs import operations
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.errors import UserError
-from jaxntp.kernels.passes import RESIDUALS
+from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model.execution import PRODUCTS, Execution
 from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.optimizer import learning_rate_schedule

@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxntp import data, hosts
 from jaxntp.analysis.certifying import statements
-from jaxntp.analysis.certifying.eligibility import Counted
+from jaxntp.analysis.certifying.counted import Counted
 from jaxntp.analysis.certifying.quantizing import WIDEST_SHARE, Quantizer, Ranks
-from jaxntp.analysis.certifying.tally import Scorer, Tally, widths
+from jaxntp.analysis.certifying.scoring import Scorer, Tally, widths
 from jaxntp.batch import Batch
 from jaxntp.bounds.concentration import KNOTS
 from jaxntp.config import Config

@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 
 import jaxntp
 from jaxntp import data, hosts
-from jaxntp.analysis.certifying import bundle, eligibility, statements
+from jaxntp.analysis.certifying import assumptions, bundle, statements
 from jaxntp.analysis.certifying.compression import Progress, compress, default_steps
-from jaxntp.analysis.certifying.eligibility import Counted
-from jaxntp.analysis.certifying.tally import Scorer, Tally
+from jaxntp.analysis.certifying.counted import Counted
+from jaxntp.analysis.certifying.scoring import Scorer, Tally
 from jaxntp.config import Config, MeshConfig, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.model.decoder import Params, count_params
@@ -63,7 +63,7 @@ def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int
         "The tokenizer may have been fitted on every training document, so nothing can be certified. "
         "Train without data.tokenizer, or with data.tokenizer=bytes.",
     )
-    start_saw_test = any(hosts.gather(hosts.together(lambda: eligibility.start_saw_test(config, corpus))))
+    start_saw_test = any(hosts.gather(hosts.together(lambda: assumptions.start_saw_test(config, corpus))))
     finished = hosts.gather(run.is_finished())[0]
     model = load_sharded(run.path, lambda shape: param_shardings(shape, mesh))
     exact = _exact_execution(config.model, model.context, mesh)
@@ -177,7 +177,7 @@ def _computed(
     audit = scorer.audit(params)
     train, test = (_tally(scorer, params, split, f"the {name} split", options) for name, split in splits.items())
     assert train is not None
-    standings = eligibility.standings(
+    standings = assumptions.standings(
         config,
         corpus.record(),
         audit,
@@ -216,7 +216,7 @@ def _computed(
         "grids": statements.GRIDS,
         "declared": declared,
     }
-    return report | {"notes": eligibility.notes(report, config)}
+    return report | {"notes": assumptions.notes(report, config)}
 
 
 def _counts(split: Counted) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxntp.analysis.certifying.tally import SMOOTHINGS, TOPS, Tally, widths
+from jaxntp.analysis.certifying.scoring import SMOOTHINGS, TOPS, Tally, widths
 from jaxntp.bounds import concentration
 
 TARGETS = {

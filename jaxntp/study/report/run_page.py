@@ -8,7 +8,7 @@ from typing import Any
 from jaxntp import bounds
 from jaxntp.analysis.bound import bound_setting
 from jaxntp.analysis.certifying import bundle
-from jaxntp.analysis.certifying.eligibility import FEW_DOCUMENTS, assumptions
+from jaxntp.analysis.certifying.assumptions import FEW_DOCUMENTS, assumptions
 from jaxntp.config import Config
 from jaxntp.model.decoder import count_params
 from jaxntp.runs.folder import RunFolder

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxntp.analysis.certifying.tally import Scorer
+from jaxntp.analysis.certifying.scoring import Scorer
 from jaxntp.config import MeshConfig
 from jaxntp.data import Documents
 from jaxntp.model.execution import Execution

@@ -10,7 +10,7 @@ from scipy import special
 from jaxntp import data
 from jaxntp.analysis.certifying import statements
 from jaxntp.analysis.certifying.quantizing import Quantizer, Ranks
-from jaxntp.analysis.certifying.tally import Readings, add_up
+from jaxntp.analysis.certifying.scoring import Readings, add_up
 from jaxntp.config import ModelConfig
 from jaxntp.model import decoder
 from jaxntp.runs import compressed

@@ -21,7 +21,7 @@ from jaxntp.hard_attention import (
     samples_needed,
     upper_bounds,
 )
-from jaxntp.hard_attention.bracket import best_construction
+from jaxntp.hard_attention.capacity_bounds import best_construction
 
 FIRST_ROW = Retrieval(groups=2, rounds=2, length=5)
 PAC = {"error": 0.1, "failure": 0.01}

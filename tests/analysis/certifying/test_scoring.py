@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from jaxntp.analysis.certifying import eligibility
-from jaxntp.analysis.certifying.tally import SMOOTHINGS
+from jaxntp.analysis.certifying import assumptions, counted
+from jaxntp.analysis.certifying.scoring import SMOOTHINGS
 from jaxntp.bounds.concentration import KNOTS
 from jaxntp.config import Config, ModelConfig
 from jaxntp.data.tokenizer import ByteTokenizer, Fit
@@ -55,15 +55,15 @@ def test_attention_that_looks_ahead_fails_the_audit_and_voids_all_four(scoring, 
     audit = scoring(MODEL, 6)[0].audit(params)
     split = {"lines_or_paragraphs": 0, "dependent_pieces": 0}
     record = {"tokenizer": {"origin": "held_out"}, "splits": {"train": split, "test": split}}
-    standings = eligibility.standings(Config(), record, audit, test_documents=9, start_saw_test=False)
+    standings = assumptions.standings(Config(), record, audit, test_documents=9, start_saw_test=False)
     assert {each.refusal for each in standings.values()} == {
         "The causality audit failed: position 0 sees the token at 1."
     }
 
 
 def test_copies_count_once_across_blocks_and_what_a_tokenizer_can_have_seen_never(as_documents, monkeypatch):
-    monkeypatch.setattr(eligibility, "_BLOCK", 2)
+    monkeypatch.setattr(counted, "_BLOCK", 2)
     documents, tokenizer = as_documents(TEXTS, hashes=[1, 2, 2, 2, 2, 5, 7, 9]), ByteTokenizer()
-    assert [int(h) for block in eligibility.Counted(documents, tokenizer) for h in block.hashes] == [1, 2, 5, 7, 9]
+    assert [int(h) for block in counted.Counted(documents, tokenizer) for h in block.hashes] == [1, 2, 5, 7, 9]
     tokenizer.fit = Fit("another corpus", 7)
-    assert eligibility.Counted(documents, tokenizer).size() == (3, 1 + 2 + 7)
+    assert counted.Counted(documents, tokenizer).size() == (3, 1 + 2 + 7)

@@ -1,9 +1,7 @@
-"""Which documents a certificate may count, what it must assume, and when it has to be withheld."""
+"""What a certificate must assume, and when it has to be withheld."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,33 +11,8 @@ from jaxntp.analysis.audit import Audit
 from jaxntp.config import Config
 from jaxntp.runs.folder import RunFolder
 
-_BLOCK = 2**16
 FEW_DOCUMENTS = 1000
 """With fewer, the held-out gap is over half a nat."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Counted:
-    """A split's documents in blocks, without copies and without any that the tokenizer can have been fitted on."""
-
-    documents: data.Documents
-    tokenizer: data.Tokenizer
-
-    def __iter__(self) -> Iterator[data.Documents]:
-        # A tokenizer of ours saw only documents from one content hash upwards, whichever corpus it was trained on.
-        fit, hashes = self.tokenizer.fit, self.documents.hashes
-        end = int(np.searchsorted(hashes, np.uint64(fit.first_hash))) if fit else len(hashes)
-        for start in range(0, end, _BLOCK):
-            block = self.documents.select(slice(start, min(start + _BLOCK, end)))
-            copies = block.repeats
-            copies[0] = start > 0 and hashes[start] == hashes[start - 1]
-            if not copies.all():
-                yield block.select(~copies)
-
-    def size(self) -> tuple[int, int]:
-        """The documents, and their predicted tokens."""
-        sizes = [(len(block), block.tokens - len(block)) for block in self]
-        return sum(documents for documents, _ in sizes), sum(tokens for _, tokens in sizes)
 
 
 class Standing(NamedTuple):
