@@ -14,6 +14,7 @@ import jaxntp
 from jaxntp import data
 from jaxntp.analysis.audit import Audit
 from jaxntp.analysis.certifying import assumptions
+from jaxntp.analysis.certifying.protocols import FIRST
 from jaxntp.cli.main import main
 from jaxntp.config.loading import load_config
 
@@ -150,7 +151,9 @@ def standings(*settings):
     config = load_config(None, list(map(str, settings)))
     corpus = data.open_corpus(config.data, vocab_size=300)
     saw = assumptions.start_saw_test(config, corpus)
-    return assumptions.standings(config, corpus.record(), Audit(None, 0, 0, 1), test_documents=1, start_saw_test=saw)
+    return assumptions.standings(
+        FIRST, config, corpus.record(), Audit(None, 0, 0, 1), test_documents=1, start_saw_test=saw
+    )
 
 
 def withheld(found):

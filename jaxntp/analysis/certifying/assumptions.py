@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxntp import data
 from jaxntp.analysis.audit import Audit
+from jaxntp.analysis.certifying.protocols import Protocol
 from jaxntp.config import Config
 from jaxntp.runs.folder import RunFolder
 
@@ -37,7 +38,13 @@ def start_saw_test(config: Config, corpus: data.Corpus) -> bool:
 
 
 def standings(
-    config: Config, record: dict[str, Any], audit: Audit, *, test_documents: int, start_saw_test: bool
+    protocol: Protocol,
+    config: Config,
+    record: dict[str, Any],
+    audit: Audit,
+    *,
+    test_documents: int,
+    start_saw_test: bool,
 ) -> dict[str, Standing]:
     """For each certificate. `record` is the corpus's."""
     origin = record["tokenizer"]["origin"]
@@ -72,13 +79,12 @@ def standings(
     ):
         held_out = held_out._replace(refusal=reason) if applies else held_out
 
-    by_token = Standing(common, None)
-    found = {
-        "document": independent("train", "training"),
-        "token": by_token,
-        "freedman": by_token,
-        "held_out": held_out,
+    by_claim = {
+        ("train", "fresh_documents"): independent("train", "training"),
+        ("train", "training_contexts"): Standing(common, None),
+        ("test", "fresh_documents"): held_out,
     }
+    found = {kind.name: by_claim[kind.split, kind.target] for kind in protocol.kinds}
     refusal = None
     if origin == "saw_train":
         refusal = "The tokenizer was fitted on these same files, cut into other documents. Train without it."

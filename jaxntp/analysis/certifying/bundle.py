@@ -10,12 +10,14 @@ from typing import Any
 from etils import epath
 
 from jaxntp import data
+from jaxntp.analysis.certifying import protocols
 from jaxntp.config import Config
 from jaxntp.data.corpus import TOKENS_FOLDER
+from jaxntp.errors import UserError
 from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "certificate"
 REPORT = "certificate.json"
 SUMS = "SHA256SUMS"
@@ -53,7 +55,16 @@ def changed_files(bundle: RunFolder) -> list[str]:
 
 
 def read_report(bundle: RunFolder) -> dict[str, Any]:
-    return bundle.read_versioned(REPORT, FORMAT_VERSION)
+    """In today's format, whichever it was written in."""
+    report = bundle.read_json(REPORT)
+    if (version := report.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{bundle.path / REPORT} has format_version {version}; this jaxntp reads 1 to {FORMAT_VERSION}. "
+            "Upgrade jaxntp."
+        )
+    if version == 1:
+        report.setdefault("protocol", protocols.FIRST.record())
+    return report | {"format_version": FORMAT_VERSION}
 
 
 def _sums(folder: epath.Path) -> Iterator[bytes]:

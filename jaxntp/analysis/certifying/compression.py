@@ -110,7 +110,7 @@ def _batches(
 
 def _deviation(tally: Tally, vocab_size: int) -> float:
     shares = tally.surprises[0] / tally.tokens
-    return max(0.1, widths(vocab_size)[0] * float(np.sqrt(shares @ KNOTS**2)))
+    return max(0.1, widths(tally.protocol, vocab_size)[0] * float(np.sqrt(shares @ KNOTS**2)))
 
 
 def _described(ranks: Ranks) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jax.sharding import Mesh
 
 import jaxntp
 from jaxntp import data, hosts
-from jaxntp.analysis.certifying import assumptions, bundle, statements
+from jaxntp.analysis.certifying import assumptions, bundle, protocols, statements
 from jaxntp.analysis.certifying.compression import Progress, compress, default_steps
 from jaxntp.analysis.certifying.counted import Counted
 from jaxntp.analysis.certifying.scoring import Scorer, Tally
@@ -32,6 +33,8 @@ Report = dict[str, Any]
 
 TOLERANCE = 1e-4
 """In nats, and in shares of tokens for an error rate."""
+_EXACT = re.compile(r"grids\..*|.*delta|bounds\..*\.smoothing")
+"""Figures that no rounding moves, and that may be smaller than the tolerance."""
 _BLOCK = 2**16
 
 
@@ -67,7 +70,7 @@ def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int
     finished = hosts.gather(run.is_finished())[0]
     model = load_sharded(run.path, lambda shape: param_shardings(shape, mesh))
     exact = _exact_execution(config.model, model.context, mesh)
-    scorer = Scorer(config.model, model.context, exact)
+    scorer = Scorer(config.model, model.context, exact, protocols.CURRENT)
     weights, search = compress(
         model,
         train,
@@ -94,32 +97,46 @@ def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int
 
 
 def verify(folder: RunFolder, options: Options) -> Verification:
-    """The bundle's hashes are checked first, and then every figure that the file and the corpus determine."""
+    """The bundle's hashes are checked first, then its protocol, then every figure that file and corpus determine."""
     if changed := hosts.gather(bundle.changed_files(folder))[0]:
         return Verification([f"{name} does not match {bundle.SUMS}." for name in changed], None, None)
     stored, config = bundle.read_report(folder), folder.read_config()
-    delta, declared = stored.get("delta"), stored.get("declared")
+    delta, declared, recorded = stored.get("delta"), stored.get("declared"), stored.get("protocol")
     if not (isinstance(delta, float) and 0 < delta < 1 and isinstance(declared, dict)):
         return Verification([f"{bundle.REPORT} lacks its delta or its declarations."], None, None)
+    if not (isinstance(recorded, dict) and isinstance(recorded.get("name"), str)):
+        return Verification([f"{bundle.REPORT} does not name its protocol."], None, None)
+    protocol = protocols.named(recorded["name"])
+    if edits := _edits(recorded, protocol):
+        return Verification(edits, None, None)
     weights = (folder.path / compressed.NAME).read_bytes()
     shape, context, _ = compressed.decode(weights)
     corpus, mesh = _corpus(folder, config, options), build_mesh(MeshConfig(fsdp=options.fsdp), shape)
     if shape.vocabulary < corpus.tokenizer.vocab_size or not Counted(corpus.train, corpus.tokenizer).size()[0]:
         return Verification(["The compressed model does not fit the tokenizer and the corpus."], None, None)
-    scorer = Scorer(shape, context, _exact_execution(shape, context, mesh))
+    scorer = Scorer(shape, context, _exact_execution(shape, context, mesh), protocol)
     report = _computed(weights, config, corpus, scorer, mesh, delta, declared, options)
 
     problems, largest, claims = [], 0.0, dict(_figures(stored))
     figures = dict(_figures(report))
     for name in sorted(claims.keys() | figures.keys()):
         claim, found = claims.get(name), figures.get(name)
-        if isinstance(claim, float) and isinstance(found, float) and not name.startswith(("grids", "delta")):
+        if isinstance(claim, float) and isinstance(found, float) and not _EXACT.fullmatch(name):
             largest = max(largest, abs(claim - found))
             if abs(claim - found) <= _tolerance(name, report):
                 continue
         if claim != found:
             problems.append(f"{name} is {claim} in the bundle, but comes out as {found}.")
     return Verification(problems, report, largest)
+
+
+def _edits(recorded: dict[str, Any], protocol: protocols.Protocol) -> list[str]:
+    claims, fixed = (dict(_figures(each, "protocol")) for each in (recorded, protocol.record()))
+    return [
+        f"{name} is {claims.get(name)} in the bundle, but {protocol.name} fixes it at {fixed.get(name)}."
+        for name in sorted(claims.keys() | fixed.keys())
+        if claims.get(name) != fixed.get(name)
+    ]
 
 
 def _tolerance(name: str, report: Report) -> float:
@@ -171,13 +188,14 @@ def _computed(
     options: Options,
 ) -> Report:
     """`declared` is what only the run could tell, and is passed on as it is."""
-    model = compressed.decode(weights)
+    model, protocol = compressed.decode(weights), scorer.protocol
     vocab_size, params = model.config.vocabulary, jax.device_put(model.params(), param_shardings(model.config, mesh))
     splits = {name: Counted(getattr(corpus, name), corpus.tokenizer) for name in ("train", "test")}
     audit = scorer.audit(params)
     train, test = (_tally(scorer, params, split, f"the {name} split", options) for name, split in splits.items())
     assert train is not None
     standings = assumptions.standings(
+        protocol,
         config,
         corpus.record(),
         audit,
@@ -198,7 +216,7 @@ def _computed(
             if standing.refusal is None
         ],
         "withheld": [
-            {"name": name, "target": statements.TARGETS[name], "reason": standing.refusal}
+            {"name": name, "target": protocol.kind(name).target, "reason": standing.refusal}
             for name, standing in standings.items()
             if standing.refusal is not None
         ],
@@ -206,14 +224,15 @@ def _computed(
             "bytes": len(weights),
             "sha256": hashlib.sha256(weights).hexdigest(),
             "parameters": count_params(model.config),
-            "code_length": statements.code_length(len(weights)),
+            "code_length": statements.code_length(protocol, len(weights)),
             "train_loss": float(train.by_token[-1]),
             "test_loss": test and float(test.by_token[-1]),
             "causal": audit.causal,
         },
         "counted": {name: _counts(split) for name, split in splits.items()},
         "fingerprints": {"corpus": corpus.fingerprint, "tokenizer": corpus.tokenizer.fingerprint},
-        "grids": statements.GRIDS,
+        "grids": {"smoothing": list(protocol.smoothings), "freedman": list(protocol.bets), "top": list(protocol.tops)},
+        "protocol": protocol.record(),
         "declared": declared,
     }
     return report | {"notes": assumptions.notes(report, config)}

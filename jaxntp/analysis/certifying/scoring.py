@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, cast
@@ -14,6 +15,7 @@ from jaxtyping import Array, Float
 
 from jaxntp import data, hosts
 from jaxntp.analysis.audit import Audit, audit_causality
+from jaxntp.analysis.certifying.protocols import Protocol
 from jaxntp.batch import Batch
 from jaxntp.bounds import concentration
 from jaxntp.config import ModelConfig
@@ -24,14 +26,6 @@ from jaxntp.model.loss import map_logits
 from jaxntp.training.evaluation import in_batches, one_ahead, rows_per_batch
 from jaxntp.training.mesh import host_rows, place_batch, replicated, row_sharding
 
-SMOOTHINGS = (0.3, 0.1, 0.05, 0.02, 0.01, 0.003, 0.001, 0.0001)
-"""The declared grid of alpha."""
-TOPS = (1, 10)
-_TIE = 1e-4
-"""A logit within this of the target's outranks it, so that another machine's rounding breaks no tie the other way."""
-_UNLIKELY = 0.02
-"""The probability of all tokens below this forecasts the top-10 error. Any forecast is sound, and sorting is slow."""
-_AUDIT_CUTS = 32
 _BATCHES_AT_ONCE = 16
 
 
@@ -42,13 +36,14 @@ class Readings(NamedTuple):
     rank: Any
     entropy: Any
     top_1_forecast: Any
-    top_10_forecast: Any
+    top_k_forecast: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Tally:
-    """A measure is the loss at each of `SMOOTHINGS`, then the error at each of `TOPS`, and last the plain loss."""
+    """A measure is the loss at each of the protocol's smoothings, the error at each of its tops, or the plain loss."""
 
+    protocol: Protocol
     documents: int
     tokens: int
     by_token: Float[np.ndarray, "measures"]
@@ -57,17 +52,17 @@ class Tally:
     surprises: Float[np.ndarray, "bounded_measures knots"]
 
 
-def widths(vocab_size: int) -> list[float]:
+def widths(protocol: Protocol, vocab_size: int) -> list[float]:
     """The range of each measure but the plain loss."""
-    return [concentration.loss_width(smoothing, vocab_size) for smoothing in SMOOTHINGS] + [1.0] * len(TOPS)
+    return [concentration.loss_width(alpha, vocab_size) for alpha in protocol.smoothings] + [1.0] * len(protocol.tops)
 
 
-def add_up(parts: Iterable[tuple[Readings, np.ndarray]], vocab_size: int) -> Tally:
+def add_up(parts: Iterable[tuple[Readings, np.ndarray]], protocol: Protocol, vocab_size: int) -> Tally:
     """Over all hosts, from each one's own tokens: their readings, and how many tokens each one's document predicts."""
-    measures = len(SMOOTHINGS) + len(TOPS)
+    measures = len(protocol.smoothings) + len(protocol.tops)
     totals, sums, surprises = np.zeros(2), np.zeros((2, measures + 1)), np.zeros((measures, len(concentration.KNOTS)))
     for readings, sizes in _gathered(parts):
-        values, histograms = _measures(readings, vocab_size)
+        values, histograms = _measures(readings, protocol, vocab_size)
         weights = np.stack([np.ones(len(sizes)), 1 / sizes])
         totals, sums, surprises = (
             totals + weights.sum(1),
@@ -77,7 +72,7 @@ def add_up(parts: Iterable[tuple[Readings, np.ndarray]], vocab_size: int) -> Tal
     totals, sums, surprises = (np.sum(hosts.gather(each.tolist()), axis=0) for each in (totals, sums, surprises))
     require(np.isfinite(sums).all(), "This model's predictions are NaN or infinite. Use an earlier checkpoint.")
     tokens, documents = map(round, totals)
-    return Tally(documents, tokens, sums[0] / tokens, sums[1] / documents, surprises)
+    return Tally(protocol, documents, tokens, sums[0] / tokens, sums[1] / documents, surprises)
 
 
 def _gathered(parts: Iterable[tuple[Readings, np.ndarray]]) -> Iterator[tuple[Readings, np.ndarray]]:
@@ -91,14 +86,16 @@ def _gathered(parts: Iterable[tuple[Readings, np.ndarray]]) -> Iterator[tuple[Re
 class Scorer:
     """One compiled program for models of one shape. Every host makes the same calls and gets the same results."""
 
-    def __init__(self, model: ModelConfig, context: int, execution: Execution) -> None:
+    def __init__(self, model: ModelConfig, context: int, execution: Execution, protocol: Protocol) -> None:
         assert execution.mesh is not None
+        self.protocol = protocol
         self._model, self._context, self._mesh = model, context, execution.mesh
         self._size = rows_per_batch(model, context, execution)
         self._own = host_rows(self._mesh, self._size)
 
         def read(params: Params, batch: Batch) -> Array:
-            return jnp.stack(map_logits(_readings, params, model, batch, execution)[0], axis=-1)
+            readings = functools.partial(_readings, protocol)
+            return jnp.stack(map_logits(readings, params, model, batch, execution)[0], axis=-1)
 
         self._read = jax.jit(read, out_shardings=row_sharding(self._mesh))
 
@@ -106,7 +103,7 @@ class Scorer:
         self, params: Params, blocks: Iterable[data.Documents], progress: Callable[[int], None] | None = None
     ) -> Tally:
         """`progress` is given the tokens of each batch."""
-        return add_up(self._parts(params, blocks, progress), self._model.vocabulary)
+        return add_up(self._parts(params, blocks, progress), self.protocol, self._model.vocabulary)
 
     def _parts(
         self, params: Params, blocks: Iterable[data.Documents], progress: Callable[[int], None] | None
@@ -143,32 +140,36 @@ class Scorer:
             found = np.hstack([in_a_row(ids[0], second) for second in (self._context, self._context // 3)])
             return np.pad(found, ((0, 1), (0, 0)))[None]
 
-        return audit_causality(forecasts, self._model.vocabulary, self._context + 1, rows=1, cuts=_AUDIT_CUTS)
+        return audit_causality(
+            forecasts, self._model.vocabulary, self._context + 1, rows=1, cuts=self.protocol.audit_cuts
+        )
 
 
-def _readings(logits: Float[Array, "rows length vocab"], targets: Array) -> Readings:
+def _readings(protocol: Protocol, logits: Float[Array, "rows length vocab"], targets: Array) -> Readings:
     logits = logits - logits.max(-1, keepdims=True)
     odds, chosen = jnp.exp(logits), jnp.take_along_axis(logits, targets[..., None], -1)
     total = odds.sum(-1)
     return Readings(
         log_probability=chosen[..., 0] - jnp.log(total),
-        rank=jnp.where(logits >= chosen - _TIE, 1.0, 0.0).sum(-1),
+        rank=jnp.where(logits >= chosen - protocol.tie, 1.0, 0.0).sum(-1),
         entropy=jnp.log(total) - (odds * logits).sum(-1) / total,
         top_1_forecast=1 - 1 / total,
-        top_10_forecast=jnp.where(odds < _UNLIKELY * total[..., None], odds, 0).sum(-1) / total,
+        top_k_forecast=jnp.where(odds < protocol.unlikely * total[..., None], odds, 0).sum(-1) / total,
     )
 
 
-def _measures(readings: Readings, vocab_size: int) -> tuple[Float[np.ndarray, "measures tokens"], np.ndarray]:
+def _measures(
+    readings: Readings, protocol: Protocol, vocab_size: int
+) -> tuple[Float[np.ndarray, "measures tokens"], np.ndarray]:
     """Each measure of each token, and a histogram of how each bounded one differed from its forecast."""
-    values = [concentration.smoothed_loss(readings.log_probability, alpha, vocab_size) for alpha in SMOOTHINGS]
-    values += [readings.rank > top for top in TOPS]
-    forecasts = [readings.entropy - np.log1p(-alpha) for alpha in SMOOTHINGS]
-    forecasts += [readings.top_1_forecast, readings.top_10_forecast]
-    least = [concentration.least_loss(alpha, vocab_size) for alpha in SMOOTHINGS] + [0.0] * len(TOPS)
+    values = [concentration.smoothed_loss(readings.log_probability, alpha, vocab_size) for alpha in protocol.smoothings]
+    values += [readings.rank > top for top in protocol.tops]
+    forecasts = [readings.entropy - np.log1p(-alpha) for alpha in protocol.smoothings]
+    forecasts += [readings.top_1_forecast if top == 1 else readings.top_k_forecast for top in protocol.tops]
+    least = [concentration.least_loss(alpha, vocab_size) for alpha in protocol.smoothings] + [0.0] * len(protocol.tops)
     histograms = [
         concentration.spread_on_knots(np.nan_to_num(np.clip(forecast, low, low + width) - value) / width)
-        for value, forecast, low, width in zip(values, forecasts, least, widths(vocab_size), strict=True)
+        for value, forecast, low, width in zip(values, forecasts, least, widths(protocol, vocab_size), strict=True)
     ]
     return np.array([*values, -readings.log_probability]), np.array(histograms)
 

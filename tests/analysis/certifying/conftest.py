@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxntp.analysis.certifying.protocols import FIRST
 from jaxntp.analysis.certifying.scoring import Scorer
 from jaxntp.config import MeshConfig
 from jaxntp.data import Documents
@@ -25,9 +26,10 @@ def as_documents():
 def scoring():
     """A scorer, its execution, and a function that places weights for it."""
 
-    def build(model, context, **layout):
+    def build(model, context, protocol=FIRST, **layout):
         mesh = build_mesh(MeshConfig(**({"data": 1} | layout)), model)
         execution = Execution("reference", mesh=mesh)
-        return Scorer(model, context, execution), execution, lambda p: jax.device_put(p, param_shardings(model, mesh))
+        scorer = Scorer(model, context, execution, protocol)
+        return scorer, execution, lambda p: jax.device_put(p, param_shardings(model, mesh))
 
     return build

@@ -4,7 +4,7 @@ import pytest
 from scipy import special
 
 from jaxntp.analysis.certifying import assumptions, counted
-from jaxntp.analysis.certifying.scoring import SMOOTHINGS
+from jaxntp.analysis.certifying.protocols import FIRST
 from jaxntp.bounds.concentration import KNOTS
 from jaxntp.config import Config, ModelConfig
 from jaxntp.data.tokenizer import ByteTokenizer, Fit
@@ -17,7 +17,7 @@ TEXTS = [np.random.default_rng(size).integers(30, size=size) for size in (2, 3, 
 
 @pytest.mark.parametrize("layout", [{}, {"data": 2, "fsdp": 2}])
 def test_a_tally_is_numpys_on_each_document_alone_whatever_the_blocks(layout, scoring, random_params, as_documents):
-    params, alpha = random_params(MODEL, scale=0.8), SMOOTHINGS[1]
+    params, alpha = random_params(MODEL, scale=0.8), FIRST.smoothings[1]
     measures, surprises = [], []
     for text in TEXTS:
         windows = np.pad(text[:-1], (0, -(len(text) - 1) % 6)).reshape(-1, 6)
@@ -42,7 +42,7 @@ def test_a_tally_is_numpys_on_each_document_alone_whatever_the_blocks(layout, sc
 def test_a_model_with_no_preference_is_never_right_and_one_with_nan_is_refused(scoring, random_params, as_documents):
     scorer, _, place = scoring(MODEL, 6)
     tally = scorer.tally(place(random_params(MODEL, scale=0)), [as_documents(TEXTS)])
-    np.testing.assert_allclose(tally.by_token, [*[np.log(30)] * len(SMOOTHINGS), 1, 1, np.log(30)], rtol=1e-6)
+    np.testing.assert_allclose(tally.by_token, [*[np.log(30)] * len(FIRST.smoothings), 1, 1, np.log(30)], rtol=1e-6)
     with pytest.raises(UserError, match="NaN"), np.errstate(invalid="ignore"):
         scorer.tally(place(random_params(MODEL, scale=np.nan)), [as_documents(TEXTS)])
 
@@ -55,7 +55,7 @@ def test_attention_that_looks_ahead_fails_the_audit_and_voids_all_four(scoring, 
     audit = scoring(MODEL, 6)[0].audit(params)
     split = {"lines_or_paragraphs": 0, "dependent_pieces": 0}
     record = {"tokenizer": {"origin": "held_out"}, "splits": {"train": split, "test": split}}
-    standings = assumptions.standings(Config(), record, audit, test_documents=9, start_saw_test=False)
+    standings = assumptions.standings(FIRST, Config(), record, audit, test_documents=9, start_saw_test=False)
     assert {each.refusal for each in standings.values()} == {
         "The causality audit failed: position 0 sees the token at 1."
     }

@@ -9,6 +9,7 @@ from scipy import special
 
 from jaxntp import data
 from jaxntp.analysis.certifying import statements
+from jaxntp.analysis.certifying.protocols import FIRST
 from jaxntp.analysis.certifying.quantizing import Quantizer, Ranks
 from jaxntp.analysis.certifying.scoring import Readings, add_up
 from jaxntp.config import ModelConfig
@@ -32,7 +33,7 @@ def table_tally(table, ids):
     ranks = (table[:, None, :] >= table[:, :, None]).sum(2)
     forecasts = special.entr(table).sum(1), 1 - table.max(1), np.sort(table)[:, :-10].sum(1)
     readings = Readings(np.log(table)[before, after], ranks[before, after], *(each[before] for each in forecasts))
-    return add_up([(readings, np.full(len(before), ids.shape[1] - 1))], STATES)
+    return add_up([(readings, np.full(len(before), ids.shape[1] - 1))], FIRST, STATES)
 
 
 def risks(predicted, true, alpha):
@@ -58,7 +59,7 @@ def violations(chain, documents, length, file_bytes, seeds):
         table = special.softmax(levels * math.log(2), axis=1)
         tallies, shares = [table_tally(table, ids) for ids in (train, test)], counts.sum(1) / counts.sum()
         options = {"file_bytes": file_bytes, "vocab_size": STATES, "delta": DELTA}
-        issued = {name: statements.certificate(name, *tallies, **options) for name in statements.TARGETS}
+        issued = {kind.name: statements.certificate(kind.name, *tallies, **options) for kind in FIRST.kinds}
         failed += any(
             (
                 values(each) < risks(table, chain, each["smoothing"]) @ (fresh if "fresh" in each["target"] else shares)
@@ -100,7 +101,7 @@ def certify_from_scratch(scoring, as_documents):
             params = compressed.decode(content).params()
             tallies = [scorer.tally(place(params), [as_documents(ids)]) for ids in (train, test)]
             options = {"file_bytes": len(content), "vocab_size": STATES, "delta": DELTA}
-            return params, [statements.certificate(name, *tallies, **options) for name in statements.TARGETS]
+            return params, [statements.certificate(kind.name, *tallies, **options) for kind in FIRST.kinds]
 
         return run
 

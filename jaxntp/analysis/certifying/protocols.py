@@ -1,0 +1,98 @@
+"""What is fixed before the text is seen: which statements are made, their shares of delta, and the grids searched.
+
+Stored certificates name their protocol, so one that has been released never changes. To change anything, add another
+to `KNOWN` and make it `CURRENT`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from fractions import Fraction
+from typing import Any
+
+from jaxntp.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """One certificate."""
+
+    name: str
+    target: str
+    split: str
+    """Whose losses it starts from."""
+    inequality: str
+    shares: tuple[tuple[str, Fraction], ...]
+    """Each statement, and its part of delta. It is spent, issued or not, so that the best bound may be quoted."""
+
+    def delta(self, statement: str, total: float) -> float:
+        share = dict(self.shares)[statement]
+        return total * share.numerator / share.denominator
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Protocol:
+    name: str
+    kinds: tuple[Kind, ...]
+    smoothings: tuple[float, ...]
+    """The grid of alpha."""
+    bets: tuple[float, ...]
+    """The grid of Freedman's s."""
+    tops: tuple[int, ...]
+    """The k of each top-k error."""
+    tie: float
+    """A logit within this of the target's outranks it, so that no machine's rounding breaks a tie the other way."""
+    unlikely: float
+    """The probability of all tokens below this forecasts a top-k error. Any forecast is sound, and sorting is slow."""
+    count_bits: int
+    """Azuma's inequality wants the number of tokens fixed, but it depends on the text. So it is coded like a choice."""
+    audit_cuts: int
+
+    def __post_init__(self) -> None:
+        shares = [share for kind in self.kinds for _, share in kind.shares]
+        if min(shares) <= 0 or sum(shares) > 1:
+            raise ValueError(f"The shares of delta in {self.name} must be positive and add up to at most 1.")
+
+    def kind(self, name: str) -> Kind:
+        return {kind.name: kind for kind in self.kinds}[name]
+
+    def record(self) -> dict[str, Any]:
+        """As JSON gives it back. A share is text such as "1/12", so that shares add up exactly."""
+        kinds = [dataclasses.asdict(kind) | {"shares": dict(kind.shares)} for kind in self.kinds]
+        return json.loads(json.dumps(dataclasses.asdict(self) | {"kinds": kinds}, default=str))
+
+
+_TWELFTHS = tuple((statement, Fraction(1, 12)) for statement in ("loss", "top_1_error", "top_10_error"))
+
+FIRST = Protocol(
+    name="jaxntp-1",
+    kinds=(
+        Kind("document", "fresh_documents", "train", "hoeffding", _TWELFTHS),
+        Kind("token", "training_contexts", "train", "azuma", _TWELFTHS),
+        Kind("freedman", "training_contexts", "train", "freedman", _TWELFTHS),
+        Kind("held_out", "fresh_documents", "test", "hoeffding", _TWELFTHS),
+    ),
+    smoothings=(0.3, 0.1, 0.05, 0.02, 0.01, 0.003, 0.001, 0.0001),
+    bets=(*(2 ** (-power / 2) for power in range(24, 1, -1)), 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98),
+    tops=(1, 10),
+    tie=1e-4,
+    unlikely=0.02,
+    count_bits=64,
+    audit_cuts=32,
+)
+"""Also that of a bundle of format 1, which records none."""
+
+KNOWN = {protocol.name: protocol for protocol in (FIRST,)}
+CURRENT = FIRST
+"""That of new certificates."""
+
+
+def named(name: str) -> Protocol:
+    """Only its name is taken from a stored certificate: whoever edits the rest could choose it after the fact."""
+    if name not in KNOWN:
+        raise UserError(
+            f"This certificate follows the protocol {name!r}, and this jaxntp knows only {', '.join(KNOWN)}. "
+            "Upgrade jaxntp."
+        )
+    return KNOWN[name]
