@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxntp import data, hosts
 from jaxntp.analysis.certifying import statements
-from jaxntp.analysis.certifying.eligibility import Counted
+from jaxntp.analysis.certifying.counted import Counted
 from jaxntp.analysis.certifying.quantizing import WIDEST_SHARE, Quantizer, Ranks
-from jaxntp.analysis.certifying.tally import Scorer, Tally, widths
+from jaxntp.analysis.certifying.scoring import Scorer, Tally, widths
 from jaxntp.batch import Batch
 from jaxntp.bounds.concentration import KNOTS
 from jaxntp.config import Config
@@ -110,7 +110,7 @@ def _batches(
 
 def _deviation(tally: Tally, vocab_size: int) -> float:
     shares = tally.surprises[0] / tally.tokens
-    return max(0.1, widths(vocab_size)[0] * float(np.sqrt(shares @ KNOTS**2)))
+    return max(0.1, widths(tally.protocol, vocab_size)[0] * float(np.sqrt(shares @ KNOTS**2)))
 
 
 def _described(ranks: Ranks) -> str:
