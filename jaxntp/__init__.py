@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxntp.analysis.audit import audit_causality
     from jaxntp.api.bounding import bound
     from jaxntp.api.certifying import certify, verify
+    from jaxntp.api.configuring import configure
     from jaxntp.api.evaluating import evaluate
     from jaxntp.api.models import export, load
     from jaxntp.api.planning import plan
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from jaxntp.api.sweeping import sweep
     from jaxntp.api.training import train
     from jaxntp.config import Config
-    from jaxntp.config.loading import configure
     from jaxntp.errors import UserError
     from jaxntp.kernels import flash_attention, flax_attention
 
@@ -55,6 +55,7 @@ _HOMES = {
     "analysis.audit": ("audit_causality",),
     "api.bounding": ("bound",),
     "api.certifying": ("certify", "verify"),
+    "api.configuring": ("configure",),
     "api.evaluating": ("evaluate",),
     "api.models": ("export", "load"),
     "api.planning": ("plan",),
@@ -63,7 +64,6 @@ _HOMES = {
     "api.sweeping": ("sweep",),
     "api.training": ("train",),
     "config": ("Config",),
-    "config.loading": ("configure",),
     "errors": ("UserError",),
     "kernels": ("flash_attention", "flax_attention"),
 }

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import logging
 import os
 import tempfile
 from pathlib import Path
@@ -100,11 +99,3 @@ def command(capsys):
         return status, *capsys.readouterr()
 
     return run
-
-
-@pytest.fixture(autouse=True)
-def _log_records_reach_caplog():
-    """The command line takes the library's logger over."""
-    yield
-    logger = logging.getLogger("jaxntp")
-    logger.handlers, logger.propagate = [], True

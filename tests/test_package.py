@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-STACK = ["cli", "study", "analysis", "training", "runs", "model", "kernels"]
+STACK = ["cli", "api", "study", "analysis", "training", "runs", "model", "kernels"]
 LEAVES = ["data", "norms", "bounds", "hard_attention"]
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxntp import bounds, data, progress
+from jaxntp import bounds, data
 from jaxntp.analysis.sensitivity import jacobian_norms, logits_and_floors, sound_blocks
 from jaxntp.batch import Batch
 from jaxntp.bounds.estimators import MixingEstimate
@@ -56,10 +56,10 @@ def open_text(model: LanguageModel, sources: Sequence[str], config: DataConfig) 
     require(1 <= length <= MAX_LENGTH, f"The length is {length}; a model can be measured at 1 to {MAX_LENGTH}.")
     model.config.check_length(length)
     if model.run is not None:
-        documents = data.reopen_corpus(model.run.path, config, sources=sources, progress=progress.report).train
+        documents = data.reopen_corpus(model.run.path, config, sources=sources).train
         origin = "training"
     else:
-        documents = data.documents_to_score(sources, model.tokenizer, config, progress=progress.report)
+        documents = data.documents_to_score(sources, model.tokenizer, config)
         origin = "given" if sources else "default"
     return Text(data.training_rows(documents, length, config.packing), len(documents), config.packing, origin)
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import logging
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
@@ -18,22 +17,18 @@ from jaxntp.config.checks import require
 from jaxntp.config.data import READER_KEYS
 from jaxntp.config.loading import build_config
 from jaxntp.errors import explaining_failures
+from jaxntp.root_logger import root_logger_kept
+from jaxntp.runs.folder import fresh_listings
 
-Sources = epath.PathLike | Iterable[epath.PathLike] | None
+Sources: TypeAlias = epath.PathLike | Iterable[epath.PathLike] | None
 """One SOURCE of the command line, or several."""
 
 
 @contextlib.contextmanager
 def calling(show: bool, less_memory: str | None = None) -> Iterator[None]:
     """Show progress if asked, and raise whatever the user can mend as a `UserError`."""
-    with contextlib.ExitStack() as stack:
-        # Orbax logs through absl, which would set up a root logger that has no handler, and so disarm `basicConfig`.
-        if not logging.root.handlers:
-            logging.root.addHandler(handler := logging.lastResort or logging.NullHandler())
-            stack.callback(logging.root.removeHandler, handler)
-        if show:
-            stack.enter_context(progress.shown())
-        stack.enter_context(explaining_failures(less_memory))
+    display = progress.shown() if show else contextlib.nullcontext()
+    with root_logger_kept(), fresh_listings(), display, explaining_failures(less_memory):
         yield
 
 

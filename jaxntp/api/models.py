@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from etils import epath
@@ -15,7 +15,7 @@ from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.loading import load_sharded
 from jaxntp.runs.pretrained import Placement
 
-Model = epath.PathLike | LanguageModel
+Model: TypeAlias = epath.PathLike | LanguageModel
 """Whatever `load` takes, which a `Run` is, or what it gives."""
 
 

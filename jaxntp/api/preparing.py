@@ -11,7 +11,6 @@ from jaxntp.api import calling
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.model import DEFAULT_VOCAB_SIZE
-from jaxntp.progress import report
 
 
 def prepare(
@@ -37,6 +36,6 @@ def prepare(
     config = calling.with_reader(DataConfig(), reader, seq_len=seq_len)
     with calling.calling(progress):
         chosen = int(vocab_size or DEFAULT_VOCAB_SIZE) if tokenizer is None else data.load_tokenizer(tokenizer)
-        store = data.prepare(listed, Path(out).expanduser(), config, chosen, report)
+        store = data.prepare(listed, Path(out).expanduser(), config, chosen)
         kept = {key: store.manifest[key] for key in ("fingerprint", "tokenizer", "left_out")}
         return data.describe_documents(store.documents) | kept | data.describe_packings(store.documents, config.seq_len)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class Run:
-    """A run as its folder is now, so it may be watched while another process trains. It serves as that folder's path."""
+    """A run as its folder is now, even while another process trains it. It serves as that folder's path."""
 
     path: Path | epath.Path
     """The second for `gs://`."""

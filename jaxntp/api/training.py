@@ -43,7 +43,7 @@ def train(
 
     def stop_after(row: dict[str, Any]) -> bool:
         try:
-            return any([_is_true(callback(row)) for callback in callbacks])
+            return any(map(_is_true, [callback(row) for callback in callbacks]))
         except Exception as error:
             failures.append(error)
             return True

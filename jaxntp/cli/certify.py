@@ -8,12 +8,15 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from jaxntp.cli.corpus import PreparingBar
-from jaxntp.cli.devices import add_cluster_flags, join_hosts, keep_compiled_programs
-from jaxntp.cli.output import StageBar, add_json_flag, print_json, print_table, printable, stderr, stdout
+import jaxntp
+from jaxntp.cli.devices import add_cluster_flags, set_up_process
+from jaxntp.cli.flags import add_step_flag
+from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
+from jaxntp.config import Config
 from jaxntp.config.checks import require
-
-_MOST_STEPS = 10**7
+from jaxntp.errors import UserError
+from jaxntp.progress import printable
+from jaxntp.runs.folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,56 +28,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delta", type=float, help="the chance that any of the certificates fails (default: 0.05)")
     parser.add_argument("--steps", type=int, help="of the fine-tune (default: half of the run's, from 50 to 2,000)")
     parser.add_argument("--fsdp", type=int, default=1, metavar="N", help="split the weights over N devices")
+    add_step_flag(parser)
     add_json_flag(parser)
     add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    delta = 0.05 if args.delta is None else args.delta
-    require(1e-100 <= delta < 1, f"--delta is {delta}; it must be at least 1e-100 and below 1.")
-    require(0 <= (args.steps or 0) <= _MOST_STEPS, f"--steps is {args.steps}; it must be from 0 to {_MOST_STEPS:,}.")
-    require(args.fsdp > 0, f"--fsdp is {args.fsdp}; it must be above 0.")
-    require(not args.verify or args.delta is args.steps is None, "--verify takes neither --delta nor --steps.")
-
     from jaxntp import hosts
-    from jaxntp.analysis.certifying import bundle, issuing
-    from jaxntp.runs.folder import RunFolder
-    from jaxntp.study.report import write_after
-    from jaxntp.training.cores import use_cores
 
-    folder = RunFolder.at(args.run)
-    found = bundle.find(folder)
-    if args.verify:
-        require(found is not None, f"{args.run} holds no {bundle.SUMS}. Give a run that was certified, or its bundle.")
-    else:
-        require(found != folder, f"{args.run} is a certificate's bundle. Add --verify, or give the run.")
-        require(folder.holds_run(), f"{args.run} is not a run. Give the --out of a `jaxntp train`.")
-    join_hosts(args)
-    if args.fsdp == 1 and not (found and args.verify and bundle.changed_files(found)):
-        use_cores((found if found and args.verify else folder).read_config())
-    keep_compiled_programs()
-    with PreparingBar() as preparing, StageBar(shown=hosts.is_first(), before=preparing.close) as bar:
-        options = issuing.Options(args.data, args.test_data, args.fsdp, preparing, bar.begin)
-        if found is not None and args.verify:
-            return _print_verification(issuing.verify(found, options), args.json, hosts.is_first())
-        report = issuing.certify(folder, options, delta=delta, steps=args.steps)
-    hosts.on_first(lambda: write_after(folder))
+    given = {name: value for name in ("step", "delta", "steps") if (value := getattr(args, name)) is not None}
+    require(not (args.verify and given), "--verify takes neither --delta nor --steps nor --step.")
+    set_up_process(args, *(_configs(RunFolder.at(args.run)) if args.fsdp == 1 else ()))
+    action: Any = jaxntp.verify if args.verify else jaxntp.certify
+    report = action(args.run, args.data, test_data=args.test_data, fsdp=args.fsdp, progress=True, **given)
     if hosts.is_first():
-        (print_json if args.json else _print_report)(report)
-        stderr.print(f"The bundle is in {folder.path / bundle.FOLDER}")
-    return 0 if report["bounds"] else 1
+        (print_json if args.json else _print_verification if args.verify else _print_report)(report)
+    return 0 if report["verified" if args.verify else "bounds"] else 1
 
 
-def _print_verification(verification: Any, as_json: bool, first: bool) -> int:
-    problems, report, largest = verification
-    if first and as_json:
-        print_json({**(report or {}), "verified": not problems, "problems": problems, "largest_difference": largest})
-    elif first and problems:
-        stdout.print(printable("\n  ".join(["Not verified:", *problems])))
-    elif first:
-        _print_report(report)
-        stdout.print(f"\nVerified: every hash matches, and no figure differs by more than {largest:.1e}.")
-    return 1 if problems else 0
+def _configs(folder: RunFolder) -> list[Config]:
+    """None if it cannot be read, which the work itself will explain."""
+    try:
+        return [folder.read_config()]
+    except UserError:
+        return []
+
+
+def _print_verification(report: dict[str, Any]) -> None:
+    if report["problems"]:
+        stdout.print(printable("\n  ".join(["Not verified:", *report["problems"]])))
+        return
+    _print_report(report)
+    largest = report["largest_difference"]
+    stdout.print(f"\nVerified: every hash matches, and no figure differs by more than {largest:.1e}.")
 
 
 def _print_report(report: dict[str, Any]) -> None:

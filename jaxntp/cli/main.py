@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import jaxntp
 from jaxntp import progress
-from jaxntp.errors import Stopped, UserError, explaining_failures
+from jaxntp.api.calling import calling
+from jaxntp.errors import Stopped, UserError
 
 COMMANDS = {
     "train": "pretrain a model; the same command again resumes",
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parse = parser.parse_args if parser._subparsers else parser.parse_intermixed_args
     args = parse(words[1:])
     try:
-        with progress.shown(), explaining_failures():
+        with calling(True):
             return command.run(args) or 0
     except UserError as error:
         print(f"jaxntp {name}: error: {error}", file=sys.stderr)

@@ -35,20 +35,13 @@ def preset_names(folder: Traversable = PRESETS) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in folder.iterdir() if file.name.endswith(".yaml"))
 
 
-def configure(preset: epath.PathLike | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    """The defaults, under a preset or a YAML file, under overrides such as `{"train.steps": 200}`."""
-    require(
-        isinstance(preset, str | os.PathLike | None),
-        "The first argument is a preset or a YAML file. Give settings as configure(overrides={...}).",
-    )
-    source = None if preset is None else os.fspath(preset)
-    values = {} if source is None else settings_of(read_yaml(source, PRESETS, "preset"), source)
-    return build_config(values, dotted(overrides))
-
-
 def load_config(source: str | None = None, overrides: Sequence[str] = ()) -> Config:
-    """`configure`, for `key=value` words."""
-    return configure(source, parse_overrides(overrides))
+    """The defaults, under the preset or YAML file `source`, under the `key=value` overrides."""
+    return build_config(preset_settings(source), parse_overrides(overrides))
+
+
+def preset_settings(source: str | None) -> dict[str, Any]:
+    return {} if source is None else settings_of(read_yaml(source, PRESETS, "preset"), source)
 
 
 def dotted(overrides: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from jaxntp.data.batches import training_batches
 from jaxntp.data.corpus import TOKENS_FOLDER, Corpus, absolute_sources, open_corpus
-from jaxntp.data.documents import Progress
 from jaxntp.data.rows import Rows, scoring_rows, training_rows
 from jaxntp.data.run_corpus import documents_to_score, reopen_corpus
 from jaxntp.data.statistics import describe_documents, describe_packings, text_bytes, unigram_loss
@@ -21,7 +20,6 @@ __all__ = [
     "Corpus",
     "Documents",
     "HuggingFaceTokenizer",
-    "Progress",
     "Rows",
     "Store",
     "Tokenizer",

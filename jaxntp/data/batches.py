@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxntp.batch import Batch
-from jaxntp.data.root_logger import root_logger_kept
 from jaxntp.data.rows import Rows
 from jaxntp.data.shuffling import shuffled
+from jaxntp.root_logger import root_logger_kept
 
 _STEPS = 2**40
 """More than any run takes; Grain wants a length."""

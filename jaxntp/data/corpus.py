@@ -14,7 +14,6 @@ from etils import epath
 
 from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data.digests import digest_of
-from jaxntp.data.documents import Progress
 from jaxntp.data.readers.sources import STANDARD_LIBRARY, absolute
 from jaxntp.data.readers.strings import Strings, spooled
 from jaxntp.data.splits import split
@@ -124,7 +123,6 @@ def open_corpus(
     *,
     vocab_size: int,
     tokenizer: Tokenizer | None = None,
-    progress: Progress | None = None,
     documents: Iterable[str] | None = None,
 ) -> Corpus:
     """Prepare the corpus through this machine's cache. Every machine gets the same one.
@@ -136,9 +134,9 @@ def open_corpus(
     if tokenizer is None and config.tokenizer is not None:
         tokenizer = load_tokenizer(config.tokenizer)
     with training_text(config, documents) as text:
-        store = open_store(text, config, tokenizer or vocab_size, progress)
+        store = open_store(text, config, tokenizer or vocab_size)
     # A bare copy of a tokenizer that was trained here still must not be given its own documents to train on.
     if tokenizer is None or (tokenizer.fit is None and prepared_store(config.train)):
         tokenizer = store.tokenizer
-    test_store = open_store(config.test, config, tokenizer, progress) if config.test else None
+    test_store = open_store(config.test, config, tokenizer) if config.test else None
     return Corpus(config, tokenizer, store, test_store, from_strings=documents is not None)

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from collections.abc import Callable
 from typing import NamedTuple
-
-Progress = Callable[[str, int, int], None]
-"""Called with the name of a stage, the bytes done and the bytes in all."""
 
 HASHES = 2**64
 """Content hashes are uniform below this."""

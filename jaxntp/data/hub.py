@@ -11,7 +11,7 @@ from typing import Any
 
 from etils import epath
 
-from jaxntp.data.documents import Progress
+from jaxntp import progress
 from jaxntp.data.writes import NO_ROOM, failed_write
 from jaxntp.errors import UserError
 
@@ -26,11 +26,11 @@ def is_hub_id(name: epath.PathLike, *, needs_owner: bool) -> bool:
     return not Path(found[1]).exists() if found[1] else not needs_owner
 
 
-def download(hub_id: str, patterns: Sequence[str], *, progress: Progress | None = None, **options: Any) -> Path:
+def download(hub_id: str, patterns: Sequence[str], **options: Any) -> Path:
     """The folder in the hub's cache that holds these of the repository's files. `options` go to its client."""
     import huggingface_hub
 
-    options.setdefault("tqdm_class", _reporting_to(progress, f"downloading {hub_id}"))
+    options.setdefault("tqdm_class", _reporting_as(f"downloading {hub_id}"))
     try:
         return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(patterns), **options))
     except Exception as error:  # The client lets through its HTTP library's errors, which differ between releases.
@@ -39,8 +39,8 @@ def download(hub_id: str, patterns: Sequence[str], *, progress: Progress | None 
         raise UserError(_explained(hub_id, error)) from None
 
 
-def _reporting_to(progress: Progress | None, stage: str) -> type:
-    """A class for the client's bars. None is drawn, and the one that counts the files' bytes tells `progress`."""
+def _reporting_as(stage: str) -> type:
+    """A class for the client's bars. None is drawn, and the one that counts the files' bytes reports progress."""
     from huggingface_hub.utils.tqdm import tqdm
 
     one_thread = threading.Lock()
@@ -53,10 +53,10 @@ def _reporting_to(progress: Progress | None, stage: str) -> type:
             self._counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
 
         def update(self, n: float | None = 1) -> None:
-            if progress and self._counts_bytes:
+            if self._counts_bytes:
                 with one_thread:
                     self.n += n or 0
-                    progress(stage, int(self.n), int(max(self.total or 0, self.n)))
+                    progress.report(stage, int(self.n), int(max(self.total or 0, self.n)))
 
     return Undrawn
 

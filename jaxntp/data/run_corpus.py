@@ -15,7 +15,6 @@ from etils import epath
 from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, text_name, training_text
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.documents import Progress
 from jaxntp.data.readers.sources import MissingSource
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.splits import split
@@ -43,7 +42,6 @@ def reopen_corpus(
     config: DataConfig,
     *,
     sources: Sequence[str] = (),
-    progress: Progress | None = None,
     documents: Iterable[str] | None = None,
 ) -> Corpus:
     """The corpus that a run was trained on, with the run's tokenizer and checked against its fingerprint.
@@ -58,10 +56,10 @@ def reopen_corpus(
         raise UserError(f"The tokenizer in {run} is not the one that the run was trained with. Restore it from a copy.")
     config = dataclasses.replace(config, train=tuple(sources) or config.train)
     with training_text(config, documents) as text:
-        train = _found_store(run, record, "train", text, config, tokenizer, progress)
+        train = _found_store(run, record, "train", text, config, tokenizer)
     test = None
     if "test" in record["stores"]:
-        test = _found_store(run, record, "test", config.test, config, tokenizer, progress)
+        test = _found_store(run, record, "test", config.test, config, tokenizer)
     from_strings = not config.train and (documents is not None or record.get("from_strings", False))
     return Corpus(config, tokenizer, train, test, from_strings=from_strings)
 
@@ -73,7 +71,6 @@ def _found_store(
     places: Sequence[str] | Strings,
     config: DataConfig,
     tokenizer: Tokenizer,
-    progress: Progress | None,
 ) -> Store:
     """The run's `train` or `test` store, from the text in `places`. With none, the run has kept the store itself."""
     wanted, recorded = record["stores"][name], record["sources"][name]
@@ -91,7 +88,7 @@ def _found_store(
     unchanged = [key for key in READER_KEYS if getattr(config, key) == record["reader"][key]]
     config = dataclasses.replace(config, **{key: wanted.get("reader", record["reader"])[key] for key in unchanged})
     try:
-        store = open_store(places, config, tokenizer, progress) if places else _kept_store(run, wanted, tokenizer)
+        store = open_store(places, config, tokenizer) if places else _kept_store(run, wanted, tokenizer)
     except MissingSource as error:
         unmoved = not isinstance(places, Strings) and list(places) == recorded
         if unmoved and (at_hand := _store_at_hand(record, name, tokenizer)):
@@ -133,10 +130,9 @@ def documents_to_score(
     config: DataConfig,
     *,
     run_folder: epath.PathLike | None = None,
-    progress: Progress | None = None,
 ) -> Documents:
     """Every document of `sources`; but if they are the training corpus of the run in `run_folder`, its test split."""
-    store = open_store(sources, config, tokenizer, progress)
+    store = open_store(sources, config, tokenizer)
     if run_folder is None:
         return store.documents
     run = epath.Path(run_folder)
@@ -148,7 +144,7 @@ def documents_to_score(
     if "test" not in record["stores"]:
         return split(store, None, tokenizer, config, name).test
     as_trained = dataclasses.replace(config, **{key: record["reader"][key] for key in READER_KEYS})
-    return _found_store(run, record, "test", config.test, as_trained, tokenizer, progress).documents
+    return _found_store(run, record, "test", config.test, as_trained, tokenizer).documents
 
 
 def _warn_of_training_documents(store: Store, record: dict[str, Any], tokenizer: Tokenizer, name: str) -> None:

@@ -6,12 +6,12 @@ import dataclasses
 import itertools
 import logging
 import random
-import time
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import numpy as np
 
+from jaxntp import progress
 from jaxntp.errors import UserError
 from jaxntp.hard_attention.architecture import Ties
 from jaxntp.hard_attention.arithmetic import Precision
@@ -30,7 +30,6 @@ MAX_WORK = 10 * USUAL_WORK
 MAX_ROWS = 8192
 MAX_DEPTH = 128
 _SAMPLE = 1024
-_SECONDS_BETWEEN_REPORTS = 15
 _ENTRIES_AT_ONCE = 2**20
 
 
@@ -71,16 +70,14 @@ def verify(
     numbers = iter(range(count) if count == 2**points else _sample(points, count, seed))
     passes = max(1, _ENTRIES_AT_ONCE // _entries(construction))
     members_at_once = _even_share(count, max(1, passes // points))
-    failures, prefixes, reported = 0, None, time.monotonic()
-    for done in range(0, count, members_at_once):
-        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            logger.info("%d of %d checked.", done, count)
-            reported = time.monotonic()
+    failures, prefixes, advance = 0, None, progress.counter("checking labelings", count)
+    for _ in range(0, count, members_at_once):
         chunk = list(itertools.islice(numbers, members_at_once))
         labels = _bits(chunk, points)
         # A short last chunk is filled up, since another shape would be compiled anew.
         family = construction.build(np.resize(labels, (members_at_once, points)), precision=precision, ties=ties)
         outputs = _outputs(family, inputs, construction.steps, _even_share(points, passes))[: len(chunk)]
+        advance(len(chunk))
         prefixes = outputs[0, :, :-1] if prefixes is None else prefixes
         right = (outputs[..., -1] == labels).all(-1) & (outputs[..., :-1] == prefixes).all((-2, -1))
         failures += int((~right).sum())

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
 import json
 import os
 import uuid
@@ -56,17 +56,14 @@ def write_whole(path: epath.Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-@functools.cache
-def _open_storage_client() -> None:
+def fresh_listings() -> contextlib.AbstractContextManager[object]:
     """Other hosts and TensorStore write in a bucket too, so a client that remembered listings would be out of date.
 
-    epath keeps the client that it first opens, and takes no options but fsspec's settings, which are put back.
+    epath keeps the client that it first opens, and takes no options but fsspec's own settings.
     """
-    import fsspec
+    from fsspec.config import conf
 
-    settings = fsspec.config.conf
-    with mock.patch.dict(settings, gcs=settings.get("gcs", {}) | {"use_listings_cache": False}):
-        epath.backend.fsspec_backend.fs("gs://")
+    return mock.patch.dict(conf, gcs=conf.get("gcs", {}) | {"use_listings_cache": False})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +77,6 @@ class RunFolder:
             return cls(path.expanduser().resolve())
         if not os.fspath(path).startswith("gs://"):
             raise UserError(f"{path} is neither a local path nor a gs:// one, the two places where a run can be.")
-        _open_storage_client()
         return cls(path)
 
     def holds_run(self) -> bool:

@@ -37,19 +37,11 @@ _FLOATS = ("F32", "BF16", "F16", "F64")
 
 def hub_files(hub_id: str) -> Fetch:
     """Downloads into the hub's own cache, every file from the commit that the first came from."""
-    import huggingface_hub.utils
-
-    class SlowProgress(huggingface_hub.utils.tqdm):
-        """Shows nothing for files that are in the cache."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 2})
-
     commit = None
 
     def fetch(names: Sequence[str]) -> Path:
         nonlocal commit
-        folder = hub.download(hub_id, names, revision=commit, tqdm_class=SlowProgress)
+        folder = hub.download(hub_id, names, revision=commit)
         commit = folder.name
         return folder
 

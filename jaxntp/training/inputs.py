@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jaxntp import data, progress
+from jaxntp import data
 from jaxntp.config import Config, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.config.model import HOW_IT_RUNS
@@ -61,7 +61,6 @@ def new_inputs(config: Config, start: LanguageModel | None, documents: Iterable[
         vocab_size=config.model.vocabulary,
         tokenizer=None if start is None else start.tokenizer,
         documents=documents,
-        progress=progress.report,
     )
     return _resolved(config, corpus)
 
@@ -71,7 +70,7 @@ def resumed_inputs(config: Config, run: RunFolder, stored: Config, documents: It
     if config.data.train and bool(config.data.test) == bool(stored.data.test):
         moved = dataclasses.replace(stored.data, train=config.data.train, test=config.data.test)
         stored = dataclasses.replace(stored, data=moved)
-    corpus = data.reopen_corpus(run.path, stored.data, documents=documents, progress=progress.report)
+    corpus = data.reopen_corpus(run.path, stored.data, documents=documents)
     inputs = _resolved(config, corpus)
     run.require_same_run(stored, inputs.config)
     return inputs

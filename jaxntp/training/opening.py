@@ -92,8 +92,8 @@ def opened(
         held.callback(writer.close)
 
         def save(state: TrainState) -> None:
-            hosts.on_first(lambda: confirm_lock and confirm_lock())
-            hosts.on_first(lambda: log and log.sync())
+            hosts.together(confirm_lock or (lambda: None))
+            hosts.together(log.sync if log else lambda: None)
             writer.save(int(state.step), _items(state))
 
         rows_at = data.training_batches(
@@ -103,19 +103,12 @@ def opened(
             limit=settings.row_limit(len(rows)),
             part=host_rows(mesh, settings.batch_size),
         )
+
+        def batch_at(step: int) -> Batch:
+            return place_batch(rows_at(step), mesh)
+
         step = make_step(config, execution, microbatch=microbatch, rows=len(rows), optimizer=optimizer)
-        yield OpenRun(
-            run,
-            inputs,
-            execution,
-            microbatch,
-            state,
-            step,
-            lambda n: place_batch(rows_at(n), mesh),
-            log,
-            save,
-            writer.wait,
-        )
+        yield OpenRun(run, inputs, execution, microbatch, state, step, batch_at, log, save, writer.wait)
 
 
 def _stored_config(run: RunFolder) -> Config | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import optax
@@ -14,7 +14,7 @@ from jaxntp.model.decoder import Params, param_axes
 
 _WARMUP_START = 0.001
 
-Optimizer = optax.GradientTransformation | None
+Optimizer: TypeAlias = optax.GradientTransformation | None
 """None is the one that the config describes."""
 
 

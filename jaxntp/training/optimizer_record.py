@@ -25,7 +25,7 @@ RECORD = "optimizer.json"
 
 
 def describe_optimizer(given: Optimizer, model: ModelConfig) -> dict[str, Any] | None:
-    """What tells a user's optimizer from another: its state's layout, and its update as a program, constants and all."""
+    """What tells one optimizer from another: its state's layout, and its update as a program with its constants."""
     if given is None:
         return None
     require(
@@ -71,9 +71,8 @@ def require_same_optimizer(run: RunFolder, described: dict[str, Any] | None) -> 
             f"{run.path} was trained with the optimizer of its config. Leave out optimizer=, or give another folder.",
         )
     stored = run.read_versioned(RECORD, FORMAT_VERSION)
-    own = (
-        f"{run.path} was trained with an optimizer given in Python (its state: {', '.join(stored['states']) or 'none'})"
-    )
+    states = ", ".join(stored["states"]) or "none"
+    own = f"{run.path} was trained with an optimizer given in Python (its state: {states})"
     remedy = "To resume it, give the same one to jaxntp.train(config, out, optimizer=...); or use another folder."
     if described is None:
         raise UserError(f"{own}, which is missing. {remedy}")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxntp import data, hosts, progress
+from jaxntp import data, hosts
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require
 from jaxntp.runs.language_model import LanguageModel
@@ -27,10 +27,10 @@ def held_out_documents(model: LanguageModel, sources: Sequence[str], config: Dat
     def find() -> data.Documents:
         run = model.run and model.run.path
         if sources:
-            return data.documents_to_score(sources, model.tokenizer, config, run_folder=run, progress=progress.report)
+            return data.documents_to_score(sources, model.tokenizer, config, run_folder=run)
         require(run is not None, "This model was not trained here, so it has no test split. Give --data SOURCE.")
         assert run is not None
-        return data.reopen_corpus(run, config, progress=progress.report).test
+        return data.reopen_corpus(run, config).test
 
     documents = hosts.together(find)
     hashes = int(documents.hashes.sum(dtype=np.uint64))

@@ -5,30 +5,32 @@ import sys
 
 import pytest
 
+from jaxntp.training.compilers import is_installed
+
+pytestmark = pytest.mark.skipif(
+    is_installed("tpu") or is_installed("cuda"), reason="is about a machine with no compiler"
+)
+
 WATCH_FOR_JAX = """
 import json, os, sys
-from jaxntp.cli.main import main
 
 def watch(event, arguments):
     if event == "import" and arguments[0].partition(".")[0] in ("jax", "jaxlib", "libtpu"):
-        print(json.dumps(dict(os.environ)), flush=True)
-        os._exit(0)
+        with open(os.environ["SEEN"], "x") as file:
+            json.dump(dict(os.environ), file)
+        os._exit(1)
 
 sys.addaudithook(watch)
-main(["plan", "minintp-4", "--target", "v5e-256"])
 """
 
 
-@pytest.fixture(autouse=True)
-def _no_compiler_and_no_lasting_settings(monkeypatch):
-    monkeypatch.setattr("jaxntp.analysis.plan.has_compiler", lambda target: False)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-
-
-def test_libtpu_is_kept_from_the_metadata_service_before_jax_is_imported():
+def test_libtpu_is_kept_from_the_metadata_service_before_jax_is_imported(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WATCH_FOR_JAX)
     contrary = {"JAX_PLATFORMS": "", "TPU_SKIP_MDS_QUERY": "", "ENABLE_RUNTIME_UPTIME_TELEMETRY": "1"}
-    child = subprocess.run([sys.executable, "-c", WATCH_FOR_JAX], env=os.environ | contrary, capture_output=True)
-    seen = json.loads(child.stdout)
+    environment = os.environ | contrary | {"PYTHONPATH": str(tmp_path), "SEEN": str(tmp_path / "seen")}
+    command = [sys.executable, "-m", "jaxntp", "plan", "minintp-4", "--target", "v5e-256"]
+    subprocess.run(command, env=environment, capture_output=True)
+    seen = json.loads((tmp_path / "seen").read_text())
     assert [seen[name] for name in contrary] == ["cpu", "1", "0"]
     assert (seen["NO_GCE_CHECK"], seen["TPU_WORKER_HOSTNAMES"], seen["TPU_WORKER_ID"]) == ("true", "localhost", "0")
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 
 import jaxntp
-from jaxntp.cli.output import printable
+from jaxntp.progress import printable
 
 
 def test_a_greedy_sample_is_the_argmax_of_the_loaded_models_logits(tiny_run, command):

@@ -3,6 +3,7 @@ import pytest
 from jaxntp.config.loading import dump_config, load_config, split_words
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import count_params
+from jaxntp.runs.folder import RunFolder
 
 # Li et al., Table 3, with the parameter counts of the authors' released model.
 TABLE_3 = [
@@ -62,6 +63,9 @@ def test_a_resolved_config_survives_being_written_and_resolved_again(tmp_path):
     [
         (["model.layer=3"], "Did you mean 'model.layers'"),
         (["train.seq_len=3"], "Did you mean 'data.seq_len'"),
+        (["model.colour=3"], "Unknown config key 'model.colour'. docs"),
+        (["train.momentum=0.9"], "Unknown config key 'train.momentum'. docs"),
+        (["data.train=" + "[" * 5000 + "]" * 5000], "is not a list"),
         (["steps=3"], "Did you mean 'train.steps'"),
         ([__file__], "to train on text, give data.train=SOURCE"),
         (["minintp7"], "Did you mean 'minintp-7'"),
@@ -83,9 +87,24 @@ def test_a_mistake_is_named(words, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("model: [", "not valid YAML"), ("some prose", "must hold sections"), ("format_version: 2", "format_version 2")],
+    [
+        ("model: [", "not valid YAML"),
+        ("some prose", "must hold sections"),
+        ("format_version: 2", "format_version 2"),
+        ("format_version: one", "no jaxntp wrote"),
+        pytest.param("model: " + "[" * 5000 + "]" * 5000, "nested too deeply", id="deep"),
+        ("train: {seed: 2026-13-45}", "not valid YAML"),
+    ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config(str(tmp_path / "run.yaml"))
+
+
+def test_a_later_release_reads_an_older_format(tmp_path, monkeypatch):
+    (tmp_path / "run.yaml").write_text("format_version: 1\nmodel: {layers: 3}")
+    (tmp_path / "sweep.json").write_text('{"format_version": 1}')
+    monkeypatch.setattr("jaxntp.config.loading.FORMAT_VERSION", 2)
+    assert load_config(str(tmp_path / "run.yaml")).model.layers == 3
+    assert RunFolder.at(tmp_path).read_versioned("sweep.json", 2) == {"format_version": 1}

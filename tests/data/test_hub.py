@@ -91,7 +91,9 @@ import resource, threading
 from huggingface_hub.utils import are_progress_bars_disabled
 from jaxntp.data import hub
 hub.download("owner/silent", ["*"])
-hub.download("owner/told", ["*"], progress=print)
+hub.progress.report = print
+hub.download("owner/told", ["*"])
+hub.progress.report = lambda *_: None
 assert not are_progress_bars_disabled() and threading.active_count() == 1
 resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
 try:

@@ -13,7 +13,6 @@ import io
 import json
 import random
 import shutil
-import signal
 import sys
 import tarfile
 import tempfile
@@ -73,19 +72,14 @@ def _flags(name, parser):
 
 def write_folders():
     """In the working directory. Gives what the commands printed."""
+    import jaxntp
     from jaxntp.cli.main import main
     from jaxntp.config.loading import load_config
-    from jaxntp.training.run import Watcher, train
 
     def command(*words):
         with contextlib.redirect_stdout(io.StringIO()) as out:
             assert main([*words, "--json"]) == 0
         return json.loads(out.getvalue())
-
-    class Stopping(Watcher):
-        def stepped(self, row, tokens_per_second):
-            if row["step"] == 2:
-                signal.raise_signal(signal.SIGTERM)
 
     draw = random.Random(0)
     words = ["".join(draw.choices("etaoinsh猫", k=draw.randint(2, 6))) for _ in range(60)]
@@ -95,7 +89,9 @@ def write_folders():
         "seeds: [0]\nlengths: [8]\nruns: [{name: a, model.block: gpt2}, {name: b, model.block: paper}]\n"
     )
     settings = ["data.train=corpus.jsonl", *SETTINGS]
-    assert train(load_config(None, settings), "stopped", Stopping()).summary is None
+    assert (
+        jaxntp.train(load_config(None, settings), "stopped", callbacks=[lambda row: row["step"] == 2]).summary is None
+    )
     return {
         "settings": SETTINGS,
         "train": command("train", *settings, "--out", "finished"),

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from jaxntp.config.loading import load_config
+from jaxntp.config.loading import load_config, parse_overrides
 from jaxntp.errors import UserError
 from jaxntp.study.sweeps.design import load_sweep
 
@@ -12,13 +12,13 @@ from jaxntp.study.sweeps.design import load_sweep
 def sweep_of(tmp_path):
     def load(text, *words, **options):
         (tmp_path / "sweep.yaml").write_text(text)
-        return load_sweep(str(tmp_path / "sweep.yaml"), words, **options)
+        return load_sweep(str(tmp_path / "sweep.yaml"), parse_overrides(words), **options)
 
     return load
 
 
 def test_paper_is_the_nine_presets_of_table_3_on_the_users_data():
-    cells = load_sweep("paper", ["data.train=mine"]).cells
+    cells = load_sweep("paper", {"data.train": "mine"}).cells
     assert [cell.config for cell in cells] == [load_config(f"minintp-{n}", ["data.train=mine"]) for n in range(1, 10)]
     with pytest.raises(UserError, match=r"needs data\.train"):
         load_sweep("paper")

@@ -1,7 +1,6 @@
 """A run through the check, the race and the interpreted kernel."""
 
 import json
-import signal
 import sysconfig
 
 import numpy as np
@@ -14,7 +13,7 @@ from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.metrics import read_metrics
 from jaxntp.training.attention import training_execution, write_record
 from jaxntp.training.mesh import build_mesh
-from jaxntp.training.run import Watcher, train
+from jaxntp.training.run import train
 
 REAL_TEXT = (
     *(f"data.train={sysconfig.get_path('stdlib')}/s*.py", "data.tokenizer=bytes", "data.documents=paragraph"),
@@ -55,14 +54,9 @@ def test_training_on_real_text_through_the_raced_kernel_follows_the_reference(co
 
 @pytest.mark.slow
 def test_a_resumed_run_keeps_its_kernel_when_another_has_become_faster(fastest, tmp_path):
-    class Stopping(Watcher):
-        def stepped(self, row, tokens_per_second):
-            if row["step"] == 3:
-                signal.raise_signal(signal.SIGTERM)
-
     config = load_config(None, [*REAL_TEXT, "model.attention=pallas"])
     fastest("tpu:256")
-    assert train(config, tmp_path / "run", Stopping()).summary is None
+    assert train(config, tmp_path / "run", stop_after=lambda row: row["step"] == 3).summary is None
     fields = fastest("tpu:128")
     assert train(config, tmp_path / "run").summary["kernel"] == "tpu:256"
     assert fields[-1] == ["tpu:256"]

@@ -112,7 +112,10 @@ def notes(report: dict[str, Any], config: Config) -> list[str]:
     if config.train.init_from:
         found.append("Every weight is in the file, so only held_out assumes anything of the starting weights.")
     if not report["declared"].get("finished"):
-        found.append("The run was unfinished when its weights were compressed.")
+        found.append(
+            f"The run was unfinished at the checkpoint that was compressed (step {report['declared'].get('step', '?')}"
+            f" of {config.train.steps}). held_out does not hold if that was chosen for its test loss."
+        )
     return found
 
 

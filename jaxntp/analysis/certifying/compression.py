@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxntp import data, hosts
+from jaxntp import data, hosts, progress
 from jaxntp.analysis.certifying import statements
 from jaxntp.analysis.certifying.counted import Counted
 from jaxntp.analysis.certifying.quantizing import WIDEST_SHARE, Quantizer, Ranks
@@ -25,9 +25,6 @@ from jaxntp.training.hardware import rows_per_pass
 from jaxntp.training.mesh import host_rows, place_batch
 
 _log = logging.getLogger(__name__)
-
-Progress = Callable[[str, int], Callable[[int], None]]
-"""From the name of a stage and its amount of work to a function that is told of each part done."""
 
 _LADDER = (Ranks(1, 1), Ranks(WIDEST_SHARE, 1), Ranks(WIDEST_SHARE, WIDEST_SHARE), Ranks(16, 16), Ranks(64, 64))
 """Descended for as long as the estimate improves."""
@@ -51,7 +48,6 @@ def compress(
     *,
     batch_size: int,
     steps: int,
-    progress: Progress,
 ) -> tuple[bytes, list[dict[str, Any]]]:
     """The file, and what was tried. Whatever is chosen here shows in the file, so its size pays for the choice."""
     documents, tokens = train.size()
@@ -64,7 +60,7 @@ def compress(
     quantizer = Quantizer(model.config, execution, microbatch, tokens, deviation)
 
     def attempt(ranks: Ranks, steps: int, stage: str) -> tuple[bytes, dict[str, Any]]:
-        state = quantizer.tune(quantizer.start(model.params, ranks), batch_at, steps, progress(stage, steps))
+        state = quantizer.tune(quantizer.start(model.params, ranks), batch_at, steps, progress.counter(stage, steps))
         content = compressed.encode(compressed.Compressed(model.config, model.context, quantizer.rounded(state)))
         params = jax.device_put(compressed.decode(content).params(), jax.tree.map(lambda x: x.sharding, model.params))
         as_if_all = dataclasses.replace(scorer.tally(params, [sample]), documents=documents, tokens=tokens)

@@ -13,9 +13,9 @@ import jax
 from jax.sharding import Mesh
 
 import jaxntp
-from jaxntp import data, hosts
+from jaxntp import data, hosts, progress
 from jaxntp.analysis.certifying import assumptions, bundle, protocols, statements
-from jaxntp.analysis.certifying.compression import Progress, compress, default_steps
+from jaxntp.analysis.certifying.compression import compress, default_steps
 from jaxntp.analysis.certifying.counted import Counted
 from jaxntp.analysis.certifying.scoring import Scorer, Tally
 from jaxntp.config import Config, MeshConfig, ModelConfig
@@ -43,8 +43,6 @@ class Options(NamedTuple):
     test: Sequence[str] = ()
     """Where the run's text is now, if it has moved."""
     fsdp: int = 1
-    preparing: data.Progress | None = None
-    progress: Progress = lambda stage, total: lambda done: None
 
 
 class Verification(NamedTuple):
@@ -53,7 +51,9 @@ class Verification(NamedTuple):
     largest_difference: float | None
 
 
-def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int | None = None) -> Report:
+def certify(
+    run: RunFolder, options: Options, *, step: int | None = None, delta: float = 0.05, steps: int | None = None
+) -> Report:
     """Write the bundle into `run`, and return what its `certificate.json` holds."""
     hosts.together(compressed.entropy_coder)
     config = run.read_config()
@@ -67,8 +67,7 @@ def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int
         "Train without data.tokenizer, or with data.tokenizer=bytes.",
     )
     start_saw_test = any(hosts.gather(hosts.together(lambda: assumptions.start_saw_test(config, corpus))))
-    finished = hosts.gather(run.is_finished())[0]
-    model = load_sharded(run.path, lambda shape: param_shardings(shape, mesh))
+    model = load_sharded(run.path, lambda shape: param_shardings(shape, mesh), step)
     exact = _exact_execution(config.model, model.context, mesh)
     scorer = Scorer(config.model, model.context, exact, protocols.CURRENT)
     weights, search = compress(
@@ -80,13 +79,13 @@ def certify(run: RunFolder, options: Options, *, delta: float = 0.05, steps: int
         else _execution(config.model, model.context, mesh),
         batch_size=config.train.batch_size,
         steps=default_steps(config) if steps is None else steps,
-        progress=options.progress,
     )
     hosts.require_same("the compressed weights' hash", hashlib.sha256(weights).hexdigest())
-    own = _tally(scorer, model.params, Counted(corpus.test, corpus.tokenizer), "the run's own weights", options)
+    own = _tally(scorer, model.params, Counted(corpus.test, corpus.tokenizer), "the run's own weights")
     declared = {
         "start_saw_test": start_saw_test,
-        "finished": finished,
+        "finished": model.step == config.train.steps,
+        "step": model.step,
         "test_loss": own and float(own.by_token[-1]),
         "search": search,
         "jaxntp": jaxntp.__version__,
@@ -159,9 +158,7 @@ def _figures(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 def _corpus(folder: RunFolder, config: Config, options: Options) -> data.Corpus:
     require(bool(config.data.test) or not options.test, "This run has no data.test, so leave out --test-data.")
     reading = dataclasses.replace(config.data, test=tuple(options.test) or config.data.test)
-    return hosts.together(
-        lambda: data.reopen_corpus(folder.path, reading, sources=options.train, progress=options.preparing)
-    )
+    return hosts.together(lambda: data.reopen_corpus(folder.path, reading, sources=options.train))
 
 
 def _execution(model: ModelConfig, context: int, mesh: Mesh) -> Execution:
@@ -172,9 +169,9 @@ def _exact_execution(model: ModelConfig, context: int, mesh: Mesh) -> Execution:
     return _execution(dataclasses.replace(model, dtype="float32"), context, mesh)
 
 
-def _tally(scorer: Scorer, params: Params, split: Counted, what: str, options: Options) -> Tally | None:
+def _tally(scorer: Scorer, params: Params, split: Counted, what: str) -> Tally | None:
     tokens = split.size()[1]
-    return scorer.tally(params, split, options.progress(f"scoring {what}", tokens)) if tokens else None
+    return scorer.tally(params, split, progress.counter(f"scoring {what}", tokens)) if tokens else None
 
 
 def _computed(
@@ -192,7 +189,7 @@ def _computed(
     vocab_size, params = model.config.vocabulary, jax.device_put(model.params(), param_shardings(model.config, mesh))
     splits = {name: Counted(getattr(corpus, name), corpus.tokenizer) for name in ("train", "test")}
     audit = scorer.audit(params)
-    train, test = (_tally(scorer, params, split, f"the {name} split", options) for name, split in splits.items())
+    train, test = (_tally(scorer, params, split, f"the {name} split") for name, split in splits.items())
     assert train is not None
     standings = assumptions.standings(
         protocol,

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from jaxntp import progress
 from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data.digests import digest_of
-from jaxntp.data.documents import Cut, Document, Progress, make_document
+from jaxntp.data.documents import Cut, Document, make_document
 from jaxntp.data.readers import tfds
 from jaxntp.data.readers.files import File
 from jaxntp.data.readers.plain_text import FEW_FILES
@@ -58,7 +59,7 @@ class LeftOut:
 class Text:
     """The documents of some sources; of the standard library if there are none."""
 
-    def __init__(self, sources: Sequence[str] | Strings, config: DataConfig, progress: Progress | None) -> None:
+    def __init__(self, sources: Sequence[str] | Strings, config: DataConfig) -> None:
         self._parts: Sequence[File | tfds.Dataset | Strings]
         self.sources: list[str] = []
         if isinstance(sources, Strings):
@@ -73,7 +74,6 @@ class Text:
         """In the latest pass."""
         self.cut_files: set[int] = set()
         """The content hashes that files which were cut into pieces have as wholes."""
-        self._progress = progress or (lambda stage, done, total: None)
         self._size = sum(part.size for part in self._parts)
 
     def digest(self) -> str:
@@ -89,7 +89,7 @@ class Text:
             for part, digest in zip(self._parts, pool.map(lambda part: part.digest(), self._parts), strict=True):
                 digests.append(digest)
                 done += part.size
-                self._progress("checking", done, self._size)
+                progress.report("checking", done, self._size)
         finally:
             pool.shutdown(cancel_futures=True)
         return sorted(digests)
@@ -99,7 +99,7 @@ class Text:
         done, found = 0, False
 
         def report(position: int) -> None:
-            self._progress(stage, done + position, self._size)
+            progress.report(stage, done + position, self._size)
 
         for part in self._parts:
             for record in part.records(self.config, len(self._parts) < FEW_FILES, report):

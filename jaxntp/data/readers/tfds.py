@@ -15,9 +15,9 @@ from typing import Any
 from jaxntp.config.data import DataConfig
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.readers.records import Record, field_text, find_field, missing_field
-from jaxntp.data.root_logger import root_logger_kept
 from jaxntp.data.writes import NO_ROOM, failed_write
 from jaxntp.errors import UserError
+from jaxntp.root_logger import root_logger_kept
 
 _log = logging.getLogger(__name__)
 

@@ -16,7 +16,6 @@ from typing import Any
 from jaxntp.config.data import READER_KEYS, DataConfig
 from jaxntp.data import locks
 from jaxntp.data.digests import digest_of
-from jaxntp.data.documents import Progress
 from jaxntp.data.readers.sources import Text
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.store.format import ARRAY_FILES, FORMAT_VERSION, MANIFEST, UNFINISHED, DamagedStore, Store, holds_store
@@ -33,9 +32,7 @@ _LOCK = ".jaxntp-lock"
 _STORE_FILES = (MANIFEST, *ARRAY_FILES, INFO_FILE, "tokenizer.model", "tokenizer.json")
 
 
-def open_store(
-    sources: Sequence[str] | Strings, config: DataConfig, tokenizer: Tokenizer | int, progress: Progress | None
-) -> Store:
+def open_store(sources: Sequence[str] | Strings, config: DataConfig, tokenizer: Tokenizer | int) -> Store:
     """A prepared corpus as it is, and anything else through the cache. A number asks for a tokenizer to be trained."""
     if not isinstance(sources, Strings) and (store := prepared_store(sources)):
         if isinstance(tokenizer, Tokenizer) and tokenizer.fingerprint != store.tokenizer.fingerprint:
@@ -44,7 +41,7 @@ def open_store(
                 f"({_named(tokenizer)}). Give the text itself, or prepare it again with this --tokenizer."
             )
     else:
-        text = Text(sources, config, progress)
+        text = Text(sources, config)
         digest = text.digest()
         store = cached_store(store_key(digest, tokenizer), lambda folder: _write(folder, text, digest, tokenizer))
         # The run will come back with the trained tokenizer in hand, and should find the same store.
@@ -55,9 +52,7 @@ def open_store(
     return store
 
 
-def prepare(
-    sources: Sequence[str], out: Path, config: DataConfig, tokenizer: Tokenizer | int, progress: Progress | None
-) -> Store:
+def prepare(sources: Sequence[str], out: Path, config: DataConfig, tokenizer: Tokenizer | int) -> Store:
     """Write a store into `out`, unless it is already there. Nothing else is ever overwritten."""
     if not isinstance(tokenizer, Tokenizer):
         check_vocabulary(tokenizer)
@@ -65,7 +60,7 @@ def prepare(
         raise UserError(f"{out} already exists and is not a prepared corpus. Give --out a new or empty folder.")
     if prepared_store(sources):
         raise UserError(f"{sources[0]} is already prepared. Use it as it is, or prepare its text again.")
-    text = Text(sources, config, progress)
+    text = Text(sources, config)
     digest, is_new = text.digest(), not out.exists()
     try:
         store = _made_once(out, lambda folder: _write(folder, text, digest, tokenizer))

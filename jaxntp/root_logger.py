@@ -10,8 +10,10 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def root_logger_kept() -> Iterator[None]:
     """absl calls `logging.basicConfig` if the root has no handler, after which the caller's own call does nothing."""
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
+    if logging.root.handlers:
+        yield
+        return
+    logging.root.addHandler(placeholder := logging.lastResort or logging.NullHandler())  # warnings show as before
     try:
         yield
     finally:
