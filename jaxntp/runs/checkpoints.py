@@ -10,7 +10,6 @@ import json
 import logging
 import shutil
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,6 +21,7 @@ from jaxntp import hosts
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import is_remote
+from jaxntp.runs.orbax_failures import FailureFilter, cause_of
 
 _log = logging.getLogger(__name__)
 _SPARE_BYTES = 2**20
@@ -31,15 +31,18 @@ Items = dict[str, Any]
 
 
 class CheckpointWriter:
-    """Keeps the `keep` newest checkpoints (0: all). An old one goes only after a new one is whole."""
+    """Keeps the `keep` newest checkpoints (0: all). An old one goes only after a new one is whole.
+
+    A failed write is an `OSError` with its cause alone.
+    """
 
     def __init__(self, run: epath.Path, keep: int) -> None:
         self._folder = run / "checkpoints"
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep or None, cleanup_tmp_directories=True, save_root_metadata=False
         )
-        with self._explaining_failure():
-            self._manager = ocp.CheckpointManager(self._folder, options=options)
+        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        self._failures = FailureFilter()
 
     def save(self, step: int, items: Items) -> None:
         """Returns once the arrays have left the devices."""
@@ -47,55 +50,24 @@ class CheckpointWriter:
         trees = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
         self.wait()
         hosts.on_first(lambda: self._require_room(sum(leaf.nbytes for leaf in jax.tree.leaves(items))))
-        with self._explaining_failure():
+        with self._failures.translated():
             self._manager.save(
                 step, args=ocp.args.Composite(**trees, checksums=ocp.args.JsonSave(checksums)), force=True
             )
 
     def wait(self) -> None:
         """For the last save."""
-        with self._explaining_failure():
+        with self._failures.translated():
             self._manager.wait_until_finished()
 
     def close(self) -> None:
-        with self._explaining_failure():
+        with contextlib.closing(self._failures), self._failures.translated():
             self._manager.close()
 
     def _require_room(self, size: int) -> None:
         """Better than finding out part way, from each of Orbax's threads and with no room left for the logs."""
         if not is_remote(self._folder) and (free := shutil.disk_usage(self._folder).free) < size + _SPARE_BYTES:
-            raise self._failure(
-                f"the disk is full ({free / 1e6:,.1f} MB free, {(size + _SPARE_BYTES) / 1e6:,.1f} needed)"
-            )
-
-    def _failure(self, cause: str) -> UserError:
-        return UserError(
-            f"Could not write a checkpoint in {self._folder}: {cause}. {_after_failure(self._folder.parent)}"
-        )
-
-    @contextlib.contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            raise self._failure(_brief(error)) from error
-
-
-@contextlib.contextmanager
-def explaining_failed_writes(run: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Could not write in {run}: {error}. {_after_failure(run)}") from error
-
-
-def _after_failure(run: epath.Path) -> str:
-    try:
-        newest = saved_steps(run)[:1]
-    except OSError:
-        return "No checkpoint was removed. Mend the storage, and give the same command again."
-    state = f"The checkpoint of step {newest[0]} is intact" if newest else "The run has no checkpoint yet"
-    return f"{state}. Make room or mend the storage; the same command then {'resumes' if newest else 'starts again'}."
+            raise OSError(f"the disk is full ({free / 1e6:,.1f} MB free, {(size + _SPARE_BYTES) / 1e6:,.1f} needed)")
 
 
 def saved_steps(run: epath.Path) -> list[int]:
@@ -157,7 +129,7 @@ def _restore(folder: epath.Path, targets: Items) -> tuple[Items, str | None]:
     except (jax.errors.JaxRuntimeError, MemoryError):
         raise  # the machine's trouble, not the checkpoint's
     except Exception as error:  # Orbax and TensorStore raise many types for a broken file
-        problem = _brief(error)
+        problem = cause_of(error)
     problem = next(filter(None, hosts.gather(problem)), None)
     if problem is None and any(int(_checksum(tree)) != stored.get(name) for name, tree in items.items()):
         problem = "its checksum does not match"
@@ -186,8 +158,3 @@ def _words(leaf: jax.Array) -> jax.Array:
     if leaf.dtype != bool:
         leaf = jax.lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{min(32, 8 * leaf.dtype.itemsize)}"))
     return leaf.astype(jnp.uint32)
-
-
-def _brief(error: Exception) -> str:
-    """TensorStore appends pages of context in brackets."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0].partition(" [source locations")[0][:400]

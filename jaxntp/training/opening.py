@@ -16,6 +16,7 @@ from jaxntp import data, hosts
 from jaxntp.batch import Batch
 from jaxntp.config import Config
 from jaxntp.config.checks import require
+from jaxntp.errors import UserError
 from jaxntp.model.execution import Execution
 from jaxntp.runs import checkpoints
 from jaxntp.runs.folder import RunFolder
@@ -76,7 +77,7 @@ def opened(
         hosts.require_same("the attention implementation", execution.attention)
         microbatch = hosts.gather(choose_microbatch(config, execution))[0]
 
-        held.enter_context(checkpoints.explaining_failed_writes(run.path))
+        held.enter_context(_explaining_failed_writes(run.path))
         hosts.on_first(lambda: _write_start(run, inputs, stored, described, execution))
         _stored_config(run)  # refuses a folder that the other hosts cannot see
         state = _restored_state(run, abstract_state(config, mesh, optimizer), config)
@@ -109,6 +110,21 @@ def opened(
 
         step = make_step(config, execution, microbatch=microbatch, rows=len(rows), optimizer=optimizer)
         yield OpenRun(run, inputs, execution, microbatch, state, step, batch_at, log, save, writer.wait)
+
+
+@contextlib.contextmanager
+def _explaining_failed_writes(run: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        state, then = "No checkpoint was removed", "continues"
+        with contextlib.suppress(OSError):
+            steps = checkpoints.saved_steps(run)
+            state = f"The checkpoint of step {steps[0]} is intact" if steps else "The run has no checkpoint yet"
+            then = "resumes" if steps else "starts again"
+        raise UserError(
+            f"Could not write in {run}: {error}. {state}. Make room or mend the storage; the same command then {then}."
+        ) from error
 
 
 def _stored_config(run: RunFolder) -> Config | None:

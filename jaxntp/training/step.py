@@ -182,4 +182,4 @@ def _state_around(params: Params, config: Config, optimizer: Optimizer) -> Train
 
 def _strongly_typed(leaf: Any) -> Array:
     leaf = jnp.asarray(leaf)
-    return leaf.astype(leaf.dtype) if leaf.weak_type else leaf
+    return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf

@@ -94,3 +94,11 @@ def test_a_full_disk_stops_with_a_message_and_the_run_resumes_once_there_is_room
     assert process.returncode == 2 and "the disk is full" in err and "Traceback" not in err, err
     assert 0 < saved_steps(RunFolder.at(run).path)[0] < STEPS
     finish_and_compare(settings, run, unbroken)
+
+
+def test_a_first_checkpoint_that_cannot_be_written_gets_one_true_message(settings, start, tmp_path):
+    limited = ["sh", "-c", 'ulimit -f 40; JAX_ENABLE_COMPILATION_CACHE=false exec "$@"', "sh"]
+    process = start("train", *settings, "model.width=64", "train.save_every=2", "--out", tmp_path, prefix=limited)
+    _, err = process.communicate()
+    assert process.returncode == 2 and "Traceback" not in err, err
+    assert f"in {tmp_path}: File too large. The run has no checkpoint yet." in err
