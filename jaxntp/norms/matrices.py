@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from jaxntp.norms.layout import MatrixAxes, Stacked, Tensor, as_inexact, map_tensors, on_any_mesh
+from jaxntp.norms.svd import largest_singular_values
 
 
 def frobenius_norms(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
@@ -93,7 +94,7 @@ def spectral_norm(leaf: Tensor) -> Array:
         return frobenius_norm(leaf)
     scale = _scale(matrices, (-2, -1))
     with jax.default_matmul_precision("highest"):
-        return jnp.linalg.svd(matrices * scale, compute_uv=False).max(-1) / scale[..., 0, 0]
+        return largest_singular_values(matrices * scale) / scale[..., 0, 0]
 
 
 def stable_rank(frobenius: Array, spectral: Array) -> Array:
