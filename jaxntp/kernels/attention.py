@@ -6,6 +6,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxntp.errors import UserError
@@ -22,9 +23,11 @@ def flash_attention(
     implementation: str = "auto",
     *,
     per_head: bool = False,
+    scale: float | None = None,
 ) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, "..."]]:
-    """Causal attention, and the largest |q·k| / sqrt(head_dim) among the pairs that it can see (the paper's C).
+    """Causal attention, and the largest absolute logit among the pairs that it can see (the paper's C).
 
+    A logit is q·k times `scale`, a positive constant that is 1 / sqrt(head_dim) unless given.
     A query sees the keys at or before its position that have its segment id. Segment 0 is padding: it sees nothing
     and its output is 0. Consecutive query heads share a key and value head. The maximum is a float32 scalar with no
     gradient: 0 if no pair is visible, NaN if a visible logit is. With `per_head` it has an entry for each query
@@ -43,13 +46,24 @@ def flash_attention(
     if implementation == "auto":
         names, _ = candidates("auto", inputs.shape, jax.local_devices()[0], max_logit=True)
         implementation = names[0]
-    return _run(implementation, per_head, inputs)
+    return _run(implementation, per_head, checked_scale(scale), inputs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(implementation: str, per_head: bool, inputs: Inputs) -> tuple[Array, Array]:
-    out, max_logits = implementations.run(implementation, inputs)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(implementation: str, per_head: bool, scale: float | None, inputs: Inputs) -> tuple[Array, Array]:
+    out, max_logits = implementations.run(implementation, inputs, scale)
     return out, max_logits if per_head else largest(max_logits)
+
+
+def checked_scale(scale: float | None) -> float | None:
+    """As a Python number, which the kernels are compiled for. They rely on the largest q·k being the largest logit."""
+    if scale is None:
+        return None
+    if isinstance(scale, jax.core.Tracer):
+        raise UserError("scale must be a Python number, not a traced value. To learn a scale, multiply q by it.")
+    if np.shape(scale) or np.asarray(scale).dtype.kind in "USOc" or not 1e-30 <= float(scale) <= 1e30:
+        raise UserError(f"scale is {scale!r}; it must be one number from 1e-30 to 1e30.")
+    return float(scale)
 
 
 def _check_arrays(q: Array, k: Array, v: Array) -> None:

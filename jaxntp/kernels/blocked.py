@@ -18,7 +18,17 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxntp.kernels import tiles, walks
-from jaxntp.kernels.forward_backward import Gradients, Inputs, Outputs, Passes, Upstream, attend_with, padded, vary_like
+from jaxntp.kernels.forward_backward import (
+    Gradients,
+    Inputs,
+    Outputs,
+    Passes,
+    Upstream,
+    attend_with,
+    logit_scale,
+    padded,
+    vary_like,
+)
 from jaxntp.kernels.tiles import Softmax
 
 SHORT = 512
@@ -29,15 +39,15 @@ Route = tuple[Array | int, Array, Array]
 """How many tiles to visit, and the rows and the columns of all tiles with those first."""
 
 
-def attend(inputs: Inputs) -> tuple[Array, Array]:
+def attend(inputs: Inputs, *, scale: float | None = None) -> tuple[Array, Array]:
     q, k, v, segment_ids = inputs
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     if q.shape[1] <= SHORT:
-        softmax = Softmax(q.shape[3] ** -0.5)
+        softmax = Softmax(logit_scale(inputs, scale))
         runs = _batched(_strips_forward, _strips_backward)
         passes = Passes(*(functools.partial(run, softmax=softmax) for run in runs))
     else:
-        passes = padded(*map(_along_route, _batched(_tiles_forward, _tiles_backward)), multiple=TILE)
+        passes = padded(*map(_along_route, _batched(_tiles_forward, _tiles_backward)), multiple=TILE, scale=scale)
     return attend_with(passes, Inputs(q, k, v, segment_ids))
 
 

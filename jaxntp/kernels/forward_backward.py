@@ -120,11 +120,17 @@ def kernel_value_dim(head_dim: int, value_dim: int) -> int:
     return value_dim if value_dim <= max(VALUE_SLICE, head_dim) else VALUE_SLICE
 
 
+def logit_scale(inputs: Inputs, scale: float | None) -> float:
+    """It multiplies the float32 products. Multiplying q instead would round half precision a second time."""
+    return inputs.q.shape[3] ** -0.5 if scale is None else scale
+
+
 def padded(
     forward: Callable[..., Outputs],
     backward: Callable[..., Gradients],
     *,
     multiple: int,
+    scale: float | None,
     width: Callable[[int], int] = int,
     exp2: Callable[[Array], Array] = jnp.exp2,
     **options: Any,
@@ -139,15 +145,15 @@ def padded(
         return pad_to(x, {1: x.shape[1] + -x.shape[1] % multiple} | ({3: width(x.shape[3])} if x.ndim == 4 else {}))
 
     def padded_forward(inputs: Inputs) -> Outputs:
-        _, length, _, head_dim = inputs.q.shape
-        out, level, peak = forward(jax.tree.map(grow, inputs), softmax=Softmax(head_dim**-0.5, exp2), **options)
+        length, softmax = inputs.q.shape[1], Softmax(logit_scale(inputs, scale), exp2)
+        out, level, peak = forward(jax.tree.map(grow, inputs), softmax=softmax, **options)
         return Outputs(out[:, :length, :, : inputs.v.shape[3]], level[..., :length], peak[..., :length])
 
     def padded_backward(inputs: Inputs, upstream: Upstream) -> Gradients:
-        _, length, _, head_dim = inputs.q.shape
+        length, softmax = inputs.q.shape[1], Softmax(logit_scale(inputs, scale), exp2)
         d_out = grow(upstream.d_out)
         upstream = Upstream(d_out, *(pad_to(x, {2: d_out.shape[1]}) for x in upstream[1:]))
-        gradients = backward(jax.tree.map(grow, inputs), upstream, softmax=Softmax(head_dim**-0.5, exp2), **options)
+        gradients = backward(jax.tree.map(grow, inputs), upstream, softmax=softmax, **options)
         return jax.tree.map(lambda x, like: x[:, :length, :, : like.shape[3]], gradients, inputs[:3])
 
     return Passes(padded_forward, padded_backward)

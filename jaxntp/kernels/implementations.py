@@ -100,7 +100,7 @@ def targets_gpu() -> bool:
     return (target.platform if target else jax.default_backend()) in ("gpu", "cuda")
 
 
-def run(name: str, inputs: Inputs) -> tuple[Array, Array]:
+def run(name: str, inputs: Inputs, scale: float | None = None) -> tuple[Array, Array]:
     """The output and each head's largest absolute logit by the implementation `name`, which is not `auto`."""
     shape = inputs.shape
     if cause := obstacle(name, shape):
@@ -113,5 +113,6 @@ def run(name: str, inputs: Inputs) -> tuple[Array, Array]:
     # A custom gradient must vary over the same mesh axes as its input, so all inputs are given the same ones.
     alike = jax.tree.map(lambda x: vary_like(x, *jax.tree.leaves(inputs)), inputs)
     with jax.named_scope(f"{module}_attention"):
-        out, max_logits = importlib.import_module(f"jaxntp.kernels.{module}").attend(alike, *map(int, tile))
+        attend = importlib.import_module(f"jaxntp.kernels.{module}").attend
+        out, max_logits = attend(alike, *map(int, tile), scale=scale)
     return out, jax.lax.stop_gradient(max_logits)

@@ -39,14 +39,20 @@ STAGES = 2
 _GRID = _ROW, _HEAD, _BLOCK = "jaxntp_row", "jaxntp_head", "jaxntp_block"
 
 
-def attend(inputs: Inputs, tile: int) -> tuple[Array, Array]:
-    return attend_on(inputs, cuda=functools.partial(passes, tile=tile))
+def attend(inputs: Inputs, tile: int, *, scale: float | None = None) -> tuple[Array, Array]:
+    return attend_on(inputs, cuda=functools.partial(passes, tile=tile, scale=scale))
 
 
-def passes(inputs: Inputs, *, tile: int, interpret: Any = None) -> Passes:
+def passes(inputs: Inputs, *, tile: int, scale: float | None = None, interpret: Any = None) -> Passes:
     """`tile` keys pass a block of queries at a time. A block of keys has registers for `HELD` queries only."""
     return padded(
-        _forward, _backward, multiple=tile, width=lambda size: size + -size % 64, step=tile, interpret=interpret
+        _forward,
+        _backward,
+        multiple=tile,
+        scale=scale,
+        width=lambda size: size + -size % 64,
+        step=tile,
+        interpret=interpret,
     )
 
 

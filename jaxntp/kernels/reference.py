@@ -11,7 +11,9 @@ from jaxtyping import Array, Float
 from jaxntp.kernels.forward_backward import Inputs, largest
 
 
-def attend(inputs: Inputs) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, "heads"]]:
+def attend(
+    inputs: Inputs, *, scale: float | None = None
+) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, "heads"]]:
     """softmax(Q Kᵀ / sqrt(d_k) + M) V in float32, where M is 0 for a visible pair and -∞ for any other."""
     q, k, v, segment_ids = inputs
     batch, length, heads, head_dim = q.shape
@@ -22,7 +24,8 @@ def attend(inputs: Inputs) -> tuple[Float[Array, "batch length heads value_dim"]
     # A padding row is left unmasked, because a softmax over nothing is NaN. Its weights are dropped afterwards.
     mask = jnp.where(visible | (rows == 0), 0.0, -jnp.inf)
 
-    logits = jnp.einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), keys, precision="highest") / math.sqrt(head_dim)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), keys, precision="highest")
+    logits = scores / math.sqrt(head_dim) if scale is None else scores * scale
     logits = jnp.where(visible, logits, 0.0)
     weights = jnp.where(visible, jax.nn.softmax(logits + mask), 0.0)
     out = jnp.einsum("bhqk,bkhd->bqhd", weights, values, precision="highest")

@@ -75,13 +75,13 @@ class Sweep(NamedTuple):
         return pl.BlockSpec((None, None, 1, self.block), index)
 
 
-def attend(inputs: Inputs, tile: int) -> tuple[Array, Array]:
-    kernel = functools.partial(passes, tile=tile)
+def attend(inputs: Inputs, tile: int, *, scale: float | None = None) -> tuple[Array, Array]:
+    kernel = functools.partial(passes, tile=tile, scale=scale)
     return attend_on(inputs, tpu=kernel, cpu=functools.partial(kernel, interpret=True))
 
 
-def passes(inputs: Inputs, *, tile: int, interpret: Any = False) -> Passes:
-    return padded(_forward, _backward, multiple=tile, block=tile, interpret=interpret)
+def passes(inputs: Inputs, *, tile: int, scale: float | None = None, interpret: Any = False) -> Passes:
+    return padded(_forward, _backward, multiple=tile, scale=scale, block=tile, interpret=interpret)
 
 
 def _visit(sweep: Sweep, walk_refs: Any, refs: Any, work: Callable[..., None], query_axis: int = 0) -> None:

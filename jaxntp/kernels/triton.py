@@ -49,14 +49,14 @@ TILINGS = {
 }
 
 
-def attend(inputs: Inputs, tile: int) -> tuple[Array, Array]:
-    kernel = functools.partial(passes, tile=tile)
+def attend(inputs: Inputs, tile: int, *, scale: float | None = None) -> tuple[Array, Array]:
+    kernel = functools.partial(passes, tile=tile, scale=scale)
     return attend_on(inputs, cuda=kernel, cpu=functools.partial(kernel, interpret=True))
 
 
-def passes(inputs: Inputs, *, tile: int, interpret: Any = False) -> Passes:
+def passes(inputs: Inputs, *, tile: int, scale: float | None = None, interpret: Any = False) -> Passes:
     options = {"exp2": jnp.exp2 if interpret else _exp2, "tiling": TILINGS[tile], "interpret": interpret}
-    return padded(_forward, _backward, multiple=tile, width=_width, **options)
+    return padded(_forward, _backward, multiple=tile, scale=scale, width=_width, **options)
 
 
 def _exp2(x: Array) -> Array:

@@ -71,7 +71,7 @@ def test_a_healthy_machine_has_every_kernel_timed_and_learns_with_an_mfu_by_its_
 
 def test_the_table_names_a_wrong_kernel_and_an_idle_gpu_and_the_steps_still_run(command, monkeypatch, nvidia_smi):
     nvidia_smi(H100)
-    monkeypatch.setattr(tpu, "attend", lambda inputs, tile: blocked.attend(inputs._replace(segment_ids=None)))
+    monkeypatch.setattr(tpu, "attend", lambda inputs, tile, scale: blocked.attend(inputs._replace(segment_ids=None)))
     status, out, _ = command("doctor", *TINY)
     assert status == 1 and "No problem" not in out
     for words in ("tpu:128 was rejected, because its output differs", "JAX is not using it", "unknown for this device"):

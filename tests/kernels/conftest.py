@@ -31,12 +31,12 @@ class Problem(NamedTuple):
 
         return jax.jit(parts)(*self)
 
-    def exact(self):
+    def exact(self, scale=None):
         """The same, one query at a time over the list of keys that it sees."""
         q, k, v, d_out = (np.asarray(x).astype(np.float64) for x in (self.q, self.k, self.v, self.d_out))
         segments = np.ones(q.shape[:2]) if self.segment_ids is None else self.segment_ids
         out, dq, dk, dv = (np.zeros_like(x) for x in (d_out, q, k, v))
-        largest, scale = 0.0, q.shape[3] ** -0.5
+        largest, scale = 0.0, scale or q.shape[3] ** -0.5
         for row, position in zip(*np.nonzero(segments), strict=True):
             seen = np.flatnonzero(segments[row, : position + 1] == segments[row, position])
             for head in range(q.shape[2]):

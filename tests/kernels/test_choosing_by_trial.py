@@ -30,7 +30,7 @@ def field(monkeypatch):
         traced, seconds = [], {f"tpu:{tile}": cost for tile, (_, cost) in kernels.items()}
         seconds["blocked"] = blocked_seconds
 
-        def attend(inputs, tile):
+        def attend(inputs, tile, scale):
             traced.append(tile)
             return kernels[tile][0](inputs)
 

@@ -15,10 +15,11 @@ def assert_right_and_free_of_races(case, kernel, tile, interpret, capfd):
     passes = importlib.import_module(f"jaxntp.kernels.{kernel}").passes
 
     def attend(*arrays):
-        out, max_logits = attend_on(Inputs(*arrays), cpu=functools.partial(passes, tile=tile, interpret=interpret))
+        kernel = functools.partial(passes, tile=tile, scale=0.2, interpret=interpret)
+        out, max_logits = attend_on(Inputs(*arrays), cpu=kernel)
         return out, max_logits.max()
 
-    case.assert_close(jax.block_until_ready(case.solve(attend)), case.exact())
+    case.assert_close(jax.block_until_ready(case.solve(attend)), case.exact(0.2))
     assert "RACE DETECTED" not in capfd.readouterr().out
 
 

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxntp.errors import UserError
+
 OTHERS = ["blocked", "pallas", "triton"]
 ALL = ["reference", *OTHERS]
 CASES = {
@@ -48,6 +50,23 @@ def compiled(request, problem, implementation):
     return problem(520 if long else 140), jax.jit(
         functools.partial(type(problem(1)).solve, attend=implementation(name))
     )
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", 0.03), ("bfloat16", 0.7)])
+@pytest.mark.parametrize(("name", "length"), [*((name, 70) for name in ALL), ("blocked", 520), ("tpu:128", 70)])
+def test_a_scale_matches_float64_numpy_and_rounds_no_input(problem, implementation, name, length, dtype, scale):
+    """The maximum is held to 1e-5 in bfloat16 too, which scaling q would miss."""
+    case = problem(length, kv_heads=1, head_dim=24, dtype=dtype)
+    case.assert_close(case.solve(functools.partial(implementation(name), scale=scale)), case.exact(scale))
+
+
+@pytest.mark.parametrize("scale", [0, -1.0, np.nan, np.inf, 1e-40, "1", np.ones(2)])
+def test_a_scale_that_is_not_one_positive_constant_is_refused(problem, implementation, scale):
+    attend = functools.partial(implementation("blocked"), *problem(4)[:4])
+    with pytest.raises(UserError, match="one number"):
+        attend(scale=scale)
+    with pytest.raises(UserError, match="multiply q"):
+        jax.jit(attend)(scale=1.0)
 
 
 def test_logits_past_the_range_of_exp_match_float64_numpy(compiled):
@@ -136,7 +155,8 @@ def test_the_tpu_kernels_backward_pass_in_several_windows_matches_float64_numpy(
     case.assert_close(case.solve(implementation("tpu:128")), case.exact())
 
 
-def test_the_mask_given_to_cudnn_is_right_when_jaxs_own_attention_stands_in(problem, implementation, monkeypatch):
+@pytest.mark.parametrize("scale", [None, 0.7])
+def test_cudnns_mask_and_scale_are_right_when_jaxs_own_attention_stands_in(problem, implementation, monkeypatch, scale):
     attention = jax.nn.dot_product_attention
 
     def stand_in(*arrays, implementation, **options):
@@ -145,6 +165,7 @@ def test_the_mask_given_to_cudnn_is_right_when_jaxs_own_attention_stands_in(prob
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     case = problem(100, kv_heads=1, dtype="bfloat16")
-    (out, max_logit, *gradients), expected = case.solve(implementation("cudnn")), case.exact()
+    out, max_logit, *gradients = case.solve(functools.partial(implementation("cudnn"), scale=scale))
+    expected = case.exact(scale)
     assert np.isnan(max_logit)
     case.assert_close((out, np.float32(expected[1]), *gradients), expected)
