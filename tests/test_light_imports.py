@@ -1,0 +1,32 @@
+"""Somebody else's training loop can use the norms and the attention without loading what our own needs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+HEAVY = {
+    *("grain", "tensorflow", "tensorflow_datasets", "array_record", "pyarrow", "pandas", "pydantic"),
+    *("sentencepiece", "tokenizers", "huggingface_hub", "safetensors", "transformers", "torch", "constriction"),
+    *("matplotlib", "PIL", "tensorboardX", "orbax", "tensorstore", "flax"),
+}
+PROGRAM = """
+import sys
+import jax.numpy as jnp
+import jaxntp, jaxntp.norms
+from jaxntp.kernels import flax_attention
+
+q = jnp.ones((1, 8, 2, 4))
+jaxntp.norms.spectral_norms(q)
+jaxntp.norms.read_norms(jaxntp.norms.track_norms().init(q))
+for implementation in ("auto", "pallas"):
+    jaxntp.flash_attention(q, q, q, implementation=implementation)
+flax_attention(q, q, q, mask=jnp.tri(8))
+print(*{name.partition(".")[0] for name in sys.modules})
+"""
+
+
+def test_the_norms_and_the_attention_load_no_data_plotting_or_checkpoint_library():
+    loaded = set(
+        subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=Path(__file__).parents[1], text=True).split()
+    )
+    assert "optax" in loaded and loaded & HEAVY == set()
