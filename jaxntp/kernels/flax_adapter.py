@@ -110,9 +110,10 @@ def _plainly(q: Array, k: Array, v: Array, visible: Array, scale: float | None) 
     @jax.checkpoint
     def at_position(each: tuple[Array, Array]) -> Array:
         query, seen = each
-        wide = (x.astype(jnp.float32) for x in (query[:, None], k, v))
+        query, keys, values = (x.astype(jnp.float32) for x in (query[:, None], k, v))
         with jax.default_matmul_precision("highest"):
-            return jax.nn.dot_product_attention(*wide, mask=seen[:, :, None], scale=scale)[:, 0].astype(q.dtype)
+            out = jax.nn.dot_product_attention(query, keys, values, mask=seen[:, :, None], scale=scale)
+        return out[:, 0].astype(q.dtype)
 
     positions = q.swapaxes(0, 1), jnp.moveaxis(visible, 2, 0)
     return jax.lax.map(at_position, positions, batch_size=min(_QUERIES_AT_ONCE, q.shape[1])).swapaxes(0, 1)
