@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from jaxntp.norms.layout import MatrixAxes, Stacked, Tensor, as_inexact, map_tensors, on_any_mesh
-from jaxntp.norms.svd import largest_singular_values
+from jaxntp.norms.singular_values import largest_singular_values
 
 
 def frobenius_norms(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
@@ -29,7 +29,7 @@ def frobenius_norms(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxe
 
 
 def spectral_norms(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
-    """Each matrix's largest singular value, from an SVD. For every step, `track_norms` has a cheaper estimate.
+    """Each matrix's largest singular value, to rounding. For every step, `track_norms` has a cheaper estimate.
 
     >>> float(spectral_norms(jnp.diag(jnp.array([3.0, -4.0]))))
     4.0
@@ -93,8 +93,7 @@ def spectral_norm(leaf: Tensor) -> Array:
     if min(matrices.shape[-2:]) <= 1:
         return frobenius_norm(leaf)
     scale = _scale(matrices, (-2, -1))
-    with jax.default_matmul_precision("highest"):
-        return largest_singular_values(matrices * scale) / scale[..., 0, 0]
+    return largest_singular_values(matrices * scale) / scale[..., 0, 0]
 
 
 def stable_rank(frobenius: Array, spectral: Array) -> Array:

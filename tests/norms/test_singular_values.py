@@ -1,7 +1,5 @@
-"""Spectral norms end on several CPU devices, and keep their derivatives."""
+"""Spectral norms end on several CPU devices, and have the values and the derivatives of an SVD."""
 
-import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,7 +35,7 @@ for spec in (P(), P("x"), P(None, "x")):
 @pytest.mark.parametrize("devices", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_replicated_and_sharded_stacks_end_with_numpys_norms(devices):
     command, root = [sys.executable, "-c", PROGRAM, str(devices)], Path(__file__).parents[2]
-    subprocess.run(command, cwd=root, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}, check=True, timeout=120)
+    subprocess.run(command, cwd=root, check=True, timeout=120)
 
 
 def total(stack):
@@ -45,15 +43,31 @@ def total(stack):
 
 
 @pytest.mark.parametrize("function", [total, jax.grad(total), norms.stable_ranks, norms.log_spectral_product])
-def test_lapack_is_never_given_a_batch_even_under_vmap(function):
-    program = jax.jit(jax.vmap(function)).lower(STACK).as_text()
-    operands = re.findall(r"custom_call @lapack.* : \(tensor<([\dx]+)xf32>\)", program)
-    assert operands and all(shape.count("x") == 1 for shape in operands)
+def test_lapack_is_never_called(function):
+    assert "custom_call" in jax.jit(jnp.linalg.svdvals).lower(STACK).as_text()
+    assert "custom_call" not in jax.jit(jax.vmap(function)).lower(STACK).as_text()
 
 
-@pytest.mark.parametrize("stack", [STACK[0], STACK[0] + 1j * STACK[1]], ids=["real", "complex"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-14)])
+def test_any_gap_below_the_top_singular_value_gives_numpys_norm(dtype, tolerance):
+    left, right = np.linalg.qr(np.random.default_rng(1).normal(size=(2, 200, 200)))[0]
+    for gap in (0, *10.0 ** -np.arange(15)):
+        matrix = (left * np.r_[1, np.full(199, 1 - gap)] @ right).astype(dtype)
+        with jax.enable_x64(dtype == np.float64):
+            found = float(norms.spectral_norms(matrix))
+        assert found == pytest.approx(np.linalg.norm(matrix.astype(np.float64), 2), rel=tolerance, abs=0), gap
+
+
+def test_where_singular_values_tie_the_gradient_is_a_subgradient_and_at_zero_it_is_zero():
+    orthogonal = np.linalg.qr(np.random.default_rng(2).normal(size=(20, 20)))[0].astype(np.float32)
+    tied, zero = jax.grad(total)(np.stack([orthogonal, 0 * orthogonal]))
+    assert (np.linalg.norm(tied, "nuc"), np.vdot(tied, orthogonal)) == pytest.approx((1, 1), rel=1e-5)
+    assert not zero.any()
+
+
+@pytest.mark.parametrize("stack", [STACK[0], (STACK[0] + 1j * STACK[1]).mT], ids=["tall", "wide-complex"])
 def test_the_gradient_is_the_product_of_numpys_top_singular_vectors(stack):
-    left, _, right = np.linalg.svd(stack)
+    left, _, right = np.linalg.svd(stack, full_matrices=False)
     np.testing.assert_allclose(jax.grad(total)(stack), (left[..., :1] @ right[:, :1]).conj(), atol=1e-5)
 
 
