@@ -9,6 +9,7 @@ import json
 import typing
 
 from jaxntp.config import Config
+from jaxntp.config.model import BLOCKS, Features
 from jaxntp.runs.folder import MAY_CHANGE
 
 INTRODUCTION = """# Config reference
@@ -32,6 +33,32 @@ train:
 Giving `train.steps` or `train.epochs` clears both in the layers beneath. Relative paths start from the working
 directory. A run's own `config.yaml` is a valid file to train from. Keys marked † may change when a run resumes.
 """
+BLOCKS_INTRODUCTION = """## Blocks
+
+A block is a set of features. `model.block` names a column below, and a feature's own key replaces that column's value:
+
+```sh
+jaxntp train model.positions=learned model.activation=gelu    # reported as llama (activation=gelu, positions=learned)
+```
+
+Every combination trains, samples, and can be audited, bounded and certified. [Export](hugging-face.md#exporting) needs
+the features of a model that transformers has. Sinusoids have entries of size 1, so they suit `model.embedding_std=1`.
+"""
+
+
+def shown(value: object) -> str:
+    return "unset" if value is None else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def choices(hint: object) -> str:
+    literals = [each for each in (hint, *typing.get_args(hint)) if typing.get_origin(each) is typing.Literal]
+    return f" One of `{'`, `'.join(typing.get_args(literals[0]))}`." if literals else ""
+
+
+def blocks() -> list[str]:
+    rows = [[f"model.{key}", *(getattr(row, key) for row in BLOCKS.values())] for key in vars(Features())]
+    table = [f"| {' | '.join(map(shown, row))} |" for row in [["model.block", *BLOCKS], *rows]]
+    return [BLOCKS_INTRODUCTION, table[0], "|---" * len(rows[0]) + "|", *table[1:], ""]
 
 
 def page() -> str:
@@ -41,14 +68,10 @@ def page() -> str:
         body = ast.parse(inspect.getsource(section)).body[0].body
         meanings = {a.target.id: b.value.value for a, b in itertools.pairwise(body) if isinstance(a, ast.AnnAssign)}
         for field, hint in typing.get_type_hints(section).items():
-            key, value = f"{name}.{field}", getattr(section, field)
-            default = "unset" if value is None else f"`{value if isinstance(value, str) else json.dumps(value)}`"
-            choices = (
-                f" One of `{'`, `'.join(typing.get_args(hint))}`." if typing.get_origin(hint) is typing.Literal else ""
-            )
-            lines.append(f"| `{key}`{' †' * (key in MAY_CHANGE)} | {default} | {meanings[field]}{choices} |")
+            key, meaning = f"{name}.{field}", " ".join(meanings[field].split()) + choices(hint)
+            lines.append(f"| `{key}`{' †' * (key in MAY_CHANGE)} | {shown(getattr(section, field))} | {meaning} |")
         lines.append("")
-    return "\n".join(lines)
+    return "\n".join([*lines, *blocks()])
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from jaxntp import bounds
+from jaxntp.config.model import HOW_IT_RUNS
 
 if TYPE_CHECKING:
-    from jaxntp.analysis.measuring import Text
+    from jaxntp.analysis.measuring import Measurement, Text
     from jaxntp.runs.language_model import LanguageModel
 
 Report = dict[str, Any]
@@ -31,6 +32,10 @@ _DOMAINS = {
     "log_sound_everywhere": "any two inputs that the embedding can give, in the Frobenius norm",
     "log_sound": f"{_MEASURED_FLOORS}, in the Frobenius norm",
     "log_sound_row": f"{_MEASURED_FLOORS}, in the norm of the largest row",
+}
+_LEFT_OUT = {
+    "weight_norms": "B, the paper's factors and Theorem 4.22",
+    "sound_lipschitz": "the sound Lipschitz bounds",
 }
 
 
@@ -73,26 +78,24 @@ def bound_model(
     from jaxntp.analysis import measuring  # The calculator needs neither JAX nor the data layer.
 
     config, measured = model.config, measuring.measure(model, text.rows, sample_rows)
-    setting = bounds.Setting(
-        weight_norms=[layer["B"] for layer in measured.layers],
-        max_logits=[layer["C"] for layer in measured.layers],
-        head_norm=measured.head_norm,
-        heads=config.heads,
-        width=config.width,
-        vocab_size=config.vocabulary,
-        rows=(1 if text.origin == "default" else len(text.rows)) if rows is None else rows,
-        length=text.rows.length,
+    sizes: Report = {
+        "heads": config.heads,
+        "width": config.width,
+        "vocab_size": config.vocabulary,
+        "rows": (1 if text.origin == "default" else len(text.rows)) if rows is None else rows,
+        "length": text.rows.length,
         **constants,
-    )
-    report = bound_setting(setting)
-    spectral = dataclasses.replace(setting, weight_norms=[layer["B_spectral"] for layer in measured.layers])
-    products = [{"name": "spectral", "kind": "paper_formula", "log_value": sum(bounds.log_block_lipschitz(spectral))}]
-    for key, domain in _DOMAINS.items():
+    }
+    report, products = _paper_formulas(measured, sizes), []
+    for key, domain in _DOMAINS.items() if "sound_lipschitz" not in measured.left_out else ():
         total = sum(layer[key] for layer in measured.layers)
         products.append({"name": key.removeprefix("log_"), "kind": "certificate", "log_value": total, "domain": domain})
+    layers = [paper | own for paper, own in zip(report["layers"], measured.layers, strict=True)]
+    left_out = [f"Left out: {_LEFT_OUT[name]}. {reason}" for name, reason in measured.left_out.items()]
     mixing = measuring.measure_mixing(text.rows)
     return report | {
         "block": config.block,
+        "description": config.description,
         "data": {
             "origin": text.origin,
             "rows": len(text.rows),
@@ -100,16 +103,41 @@ def bound_model(
             "tokens": text.rows.tokens,
         },
         "sample": measured.sample,
-        "layers": [paper | own for paper, own in zip(report["layers"], measured.layers, strict=True)],
-        "layer_kinds": LAYER_KINDS,
+        "layers": layers,
+        "layer_kinds": {key: kind for key, kind in LAYER_KINDS.items() if key in layers[0]},
         "lipschitz": report["lipschitz"] + products,
         "gap": measuring.measured_gap(model),
         "mixing": mixing and {"kind": mixing.kind, "value": mixing.constant, "lags": mixing.dependent_lags},
-        "notes": _notes(model, text, setting),
+        "left_out": measured.left_out,
+        "notes": _notes(model, text, sizes["rows"]) + left_out,
     }
 
 
-def _notes(model: LanguageModel, text: Text, setting: bounds.Setting) -> list[str]:
+def _paper_formulas(measured: Measurement, sizes: Report) -> Report:
+    """At the measured B, C and R. A model that has no B gets the same keys, and no formula."""
+    if measured.head_norm is None:
+        return {
+            "setting": {"layers": len(measured.layers), **sizes},
+            "layers": [{} for _ in measured.layers],
+            "log_s_L": None,
+            "tau": None,
+            "lipschitz": [],
+            "bounds": [],
+            "uniform": math.log(sizes["vocab_size"]),
+        }
+    setting = bounds.Setting(
+        weight_norms=[layer["B"] for layer in measured.layers],
+        max_logits=[layer["C"] for layer in measured.layers],
+        head_norm=measured.head_norm,
+        **sizes,
+    )
+    report = bound_setting(setting)
+    spectral = dataclasses.replace(setting, weight_norms=[layer["B_spectral"] for layer in measured.layers])
+    product = {"name": "spectral", "kind": "paper_formula", "log_value": sum(bounds.log_block_lipschitz(spectral))}
+    return report | {"lipschitz": [*report["lipschitz"], product]}
+
+
+def _notes(model: LanguageModel, text: Text, rows: int) -> list[str]:
     """Where this model and its text depart from what the theorems assume."""
     config, notes = model.config, ["C is the largest logit on a sample; the paper assumes a bound over all inputs."]
     if text.packing == "pack" and text.origin != "default":
@@ -118,14 +146,14 @@ def _notes(model: LanguageModel, text: Text, setting: bounds.Setting) -> list[st
         notes.append("What this model was trained on is unknown, so N and m are assumptions and there is no gap.")
     else:
         run = model.run_config()
-        if (drawn := (run.train.steps or 0) * run.train.batch_size) < setting.rows:
+        if (drawn := (run.train.steps or 0) * run.train.batch_size) < rows:
             notes.append(f"Training drew only {drawn:,} rows, which is fewer than N.")
-        if run.eval_len != setting.length:
+        if run.eval_len != text.rows.length:
             notes.append(f"The gap was measured on rows of {run.eval_len} tokens, not m.")
         if run.data.test:
             notes.append("The test text is a corpus of its own. The gap includes that shift, and no bound covers it.")
-    if config.block != "paper":
-        notes.append(f"The paper's theorems are about its post-norm block, not this {config.block} block.")
+    if config.departures("paper").keys() - HOW_IT_RUNS:
+        notes.append(f"The paper's theorems are about its post-norm block, not this {config.description} block.")
     elif config.trains_embeddings:
         notes.append("The paper's theorems assume a frozen embedding, and this one was trained.")
     return notes

@@ -11,12 +11,13 @@ import jax
 import numpy as np
 
 from jaxntp import bounds, data
-from jaxntp.analysis.sensitivity import jacobian_norms, logits_and_floors, sound_blocks
+from jaxntp.analysis.sensitivity import jacobian_norms, logits_and_floors, sound_blocks, spectral_weight_norms
 from jaxntp.batch import Batch
 from jaxntp.bounds.estimators import MixingEstimate
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
+from jaxntp.model.coverage import NotCoveredError
 from jaxntp.model.decoder import count_params
 from jaxntp.model.weight_norms import head_norm, layer_weight_norms
 from jaxntp.runs.language_model import LanguageModel
@@ -44,9 +45,11 @@ class Text(NamedTuple):
 
 class Measurement(NamedTuple):
     layers: list[dict[str, Any]]
-    head_norm: float
+    head_norm: float | None
     sample: dict[str, int]
     """The rows and real tokens on which C and the floors were measured."""
+    left_out: dict[str, str]
+    """Why `layers` has no `weight_norms` (and there is no `head_norm`), or no `sound_lipschitz` bounds."""
 
 
 def open_text(
@@ -75,7 +78,7 @@ def measure(model: LanguageModel, rows: data.Rows, sample_rows: int | None = Non
     chosen = _sample(rows, sample_rows)
 
     _log.info("measuring attention logits on %d of %d rows", len(chosen), len(rows))
-    max_logits, floors, tokens = np.zeros(config.layers), np.full((config.layers, 2), np.inf), 0
+    max_logits, floors, tokens = np.zeros(config.layers), np.full((config.layers, 1), np.inf), 0
     size = min(len(chosen), max(1, _PASS_TOKENS // rows.length))
     for indices in in_batches(chosen, size):
         batch = rows.take(indices)
@@ -86,31 +89,53 @@ def measure(model: LanguageModel, rows: data.Rows, sample_rows: int | None = Non
     _log.info("measuring each block's Jacobian")
     prefixes = jax.tree.map(lambda x: x[:, :_JACOBIAN_TOKENS], rows.take(chosen[: min(4, 1 + len(chosen) // 16)]))
     lower = np.asarray(jacobian_norms(params, config, prefixes), np.float64)
-    weight_norms, output_norm = jax.device_get(jax.jit(lambda p: (layer_weight_norms(p), head_norm(p, config)))(params))
-    require(
-        all(np.isfinite(values).all() for values in (max_logits, floors, lower, weight_norms, output_norm)),
-        "This model's weights or activations are NaN or infinite, so nothing bounds them. Use an earlier checkpoint.",
-    )
+    _require_finite(max_logits, floors, lower)
+    # A block that ignores its input has a Jacobian of 0, and JSON has no -inf.
+    layers: list[dict[str, Any]] = [
+        {"C": float(logit), "log_lower": math.log(norm) if norm else None}
+        for logit, norm in zip(max_logits, lower, strict=True)
+    ]
 
     _log.info("taking spectral norms")
-    layers = []
-    for layer, block in enumerate(sound_blocks(params, config)):
-        measured = float(floors[layer, 0]), float(floors[layer, 1])
-        layers.append(
-            {
-                "B": float(weight_norms[layer]),
-                "C": float(max_logits[layer]),
-                "B_spectral": block.spectral_weight_norm,
-                "radius": block.radius,
-                "floors": list(measured),
-                "log_sound_everywhere": block.log_lipschitz(rows.length),
-                "log_sound": block.log_lipschitz(rows.length, measured),
-                "log_sound_row": block.log_lipschitz(rows.length, measured, "row"),
-                # A block that ignores its input has a Jacobian of 0, and JSON has no -inf.
-                "log_lower": math.log(lower[layer]) if lower[layer] else None,
-            }
-        )
-    return Measurement(layers, float(output_norm), {"rows": len(chosen), "tokens": tokens})
+    output_norm, left_out = None, {}
+    try:
+        output_norm = _add_weight_norms(layers, model)
+    except NotCoveredError as refusal:
+        left_out["weight_norms"] = str(refusal)
+    try:
+        _add_sound_bounds(layers, model, floors, rows.length)
+    except NotCoveredError as refusal:
+        left_out["sound_lipschitz"] = str(refusal)
+    return Measurement(layers, output_norm, {"rows": len(chosen), "tokens": tokens}, left_out)
+
+
+def _add_weight_norms(layers: list[dict[str, Any]], model: LanguageModel) -> float:
+    """Gives R."""
+    params, config = model.params, model.config
+    output_norm, weight_norms = jax.device_get(jax.jit(lambda p: (head_norm(p, config), layer_weight_norms(p)))(params))
+    _require_finite(weight_norms, output_norm)
+    for layer, norm, spectral in zip(layers, weight_norms, spectral_weight_norms(params, config), strict=True):
+        layer |= {"B": float(norm), "B_spectral": spectral}
+    return float(output_norm)
+
+
+def _add_sound_bounds(layers: list[dict[str, Any]], model: LanguageModel, floors: np.ndarray, length: int) -> None:
+    blocks = sound_blocks(model.params, model.config)
+    for layer, block, (first, second) in zip(layers, blocks, floors.tolist(), strict=True):
+        layer |= {
+            "radius": block.radius,
+            "floors": [first, second],
+            "log_sound_everywhere": block.log_lipschitz(length),
+            "log_sound": block.log_lipschitz(length, (first, second)),
+            "log_sound_row": block.log_lipschitz(length, (first, second), "row"),
+        }
+
+
+def _require_finite(*arrays: np.ndarray) -> None:
+    require(
+        all(np.isfinite(values).all() for values in arrays),
+        "This model's weights or activations are NaN or infinite, so nothing bounds them. Use an earlier checkpoint.",
+    )
 
 
 def measure_mixing(rows: data.Rows) -> MixingEstimate | None:

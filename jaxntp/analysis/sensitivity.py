@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import flax.linen as nn
 import jax
@@ -21,12 +21,14 @@ from jaxntp.batch import Batch
 from jaxntp.bounds.lipschitz import AttentionNorms, Metric, spectral_norm
 from jaxntp.config import ModelConfig
 from jaxntp.model.block import Block, Norm, Stream
+from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.decoder import EXACT, Params, embed, rotation_for
 from jaxntp.model.execution import Execution
 from jaxntp.model.weight_norms import layer_matrices
 
 JACOBIAN_STEPS = 20
 _LAYERS_AT_ONCE = 4
+T = TypeVar("T")
 
 
 class SoundBlock(NamedTuple):
@@ -37,8 +39,8 @@ class SoundBlock(NamedTuple):
     mlp: float
     radius: float
     """The largest norm that a row entering attention can have."""
-    spectral_weight_norm: float
-    """B_l with spectral norms in place of Frobenius norms."""
+    log_gains: float
+    """ln of the most that the gains of its norms stretch a row, where no matrix of the block takes them in."""
 
     def log_lipschitz(
         self, length: int, floors: tuple[float, float] | None = None, metric: Metric = "frobenius"
@@ -46,51 +48,102 @@ class SoundBlock(NamedTuple):
         """Between inputs of up to `length` rows that meet `floors`; by default, any that the model can feed it."""
         attention = bounds.attention_lipschitz(self.attention, length=length, metric=metric)
         always = math.sqrt(self.config.norm_eps)
-        pre_norm = self.config.block != "paper"
-        return bounds.log_sound_lipschitz(attention, self.mlp, floors=floors or (always, always), pre_norm=pre_norm)
+        pre_norm = self.config.features.norm_place == "pre"
+        bare = bounds.log_sound_lipschitz(attention, self.mlp, floors=floors or (always, always), pre_norm=pre_norm)
+        return bare + self.log_gains
 
 
 def sound_blocks(params: Params, config: ModelConfig) -> list[SoundBlock]:
+    """Refuses a key or a weight that the derivation in docs/theory.md does not cover."""
+    require_covered(Proof.LIPSCHITZ, config, params)
+    return _of_each_layer(functools.partial(_sound_block, params, config), config)
+
+
+def spectral_weight_norms(params: Params, config: ModelConfig) -> list[float]:
+    """B_l with spectral norms in place of Frobenius norms."""
+    require_covered(Proof.NORMS, config, params)
+
+    def largest(layer: int) -> float:
+        return max(float(spectral_norm(each).max()) for each in _folded(_in_float64(params["layers"], layer)).values())
+
+    return _of_each_layer(largest, config)
+
+
+def _of_each_layer(function: Callable[[int], T], config: ModelConfig) -> list[T]:
     """A few layers at a time, so that a large model is never whole in float64."""
     # BLAS's own threads wait for each other at every row of a decomposition, which crawls on a busy machine.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(min(_LAYERS_AT_ONCE, os.cpu_count() or 1)) as pool:
-        return list(pool.map(functools.partial(_sound_block, params, config), range(config.layers)))
+        return list(pool.map(function, range(config.layers)))
+
+
+def _in_float64(stacks: Params, layer: int) -> Params:
+    return jax.tree.map(lambda weight: np.asarray(weight[layer], np.float64), stacks)
+
+
+def _folded(weights: Params) -> dict[str, Float[np.ndarray, "heads inputs outputs"]]:
+    stack = jax.tree.map(lambda weight: weight[None], weights)
+    return {name: np.asarray(stacked[0]) for name, stacked in layer_matrices({"layers": stack}).items()}
 
 
 def _sound_block(params: Params, config: ModelConfig, layer: int) -> SoundBlock:
-    stack = jax.tree.map(lambda weight: np.asarray(weight[layer], np.float64)[None], params["layers"])
-    matrices = {name: np.asarray(stacked[0]) for name, stacked in layer_matrices({"layers": stack}).items()}
-    weights = jax.tree.map(lambda weight: weight[0], stack)
-    norm_bias = weights.get("attention_norm", {}).get("bias", np.zeros(config.width))
+    features, weights = config.features, _in_float64(params["layers"], layer)
+    matrices = _folded(weights)
 
-    def bias(name: str) -> np.ndarray:
-        return np.tensordot(norm_bias, weights["attention"][name], 1) + weights["attention"].get(f"{name}_bias", 0)
+    def bias(part: str, name: str) -> np.ndarray:
+        """A matrix's own, and that of the norm before it."""
+        norm_bias = weights.get(f"{part}_norm", {}).get("bias", np.zeros(config.width))
+        return np.tensordot(norm_bias, weights[part][name], 1) + weights[part].get(f"{name}_bias", 0)
 
-    radius = math.sqrt(config.width)
-    if config.block == "paper" and layer == 0:
-        # Nothing normalizes the embedding. Each sine and its cosine add 1 to a position's squared norm.
-        tokens = np.linalg.norm(np.asarray(params["embed"]["tokens"], np.float64), axis=1).max()
-        radius = float(tokens) + math.sqrt(math.ceil(config.width / 2))
+    radius = mlp_radius = math.sqrt(config.width)
+    log_gains = 0.0
+    if features.norm_place == "post":
+        first, second = (weights.get(f"{part}_post_norm", {}) for part in ("attention", "mlp"))
+        if layer == 0:
+            radius = _embedding_radius(params["embed"], config)
+        else:
+            radius = _normalized_radius(_in_float64(params["layers"].get("mlp_post_norm", {}), layer - 1), config)
+        mlp_radius = _normalized_radius(first, config)
+        log_gains = math.log(_largest_gain(first)) + math.log(_largest_gain(second))
+
     attention = bounds.attention_norms(
         *(matrices[name] for name in ("query", "key", "value", "output")),
         radius=radius,
-        rotary=config.block == "llama",
-        query_bias=bias("query"),
-        key_bias=bias("key"),
+        rotary=features.positions == "rotary",
+        query_bias=bias("attention", "query"),
+        key_bias=bias("attention", "key"),
     )
     up, down = matrices["up"][0], matrices["down"][0]
-    if config.block == "llama":
-        mlp = bounds.swiglu_lipschitz(matrices["gate"][0], up, down, radius=radius)
+    if features.activation == "swiglu":
+        gate = matrices["gate"][0]
+        if features.mlp_bias or "bias" in weights.get("mlp_norm", {}):
+            # A bias is one more row of its matrix, which reads a channel that is always 1.
+            gate, up = np.vstack([gate, bias("mlp", "gate")]), np.vstack([up, bias("mlp", "up")])
+            mlp_radius = math.hypot(mlp_radius, 1)
+        mlp = bounds.swiglu_lipschitz(gate, up, down, radius=mlp_radius)
     else:
-        mlp = bounds.mlp_lipschitz(up, down, activation="gelu" if config.block == "gpt2" else "relu")
-    largest = max(float(spectral_norm(per_head).max()) for per_head in matrices.values())
-    return SoundBlock(config, attention, mlp, radius, largest)
+        mlp = bounds.mlp_lipschitz(up, down, activation=features.activation)
+    return SoundBlock(config, attention, mlp, radius, log_gains)
+
+
+def _embedding_radius(tables: Params, config: ModelConfig) -> float:
+    """The longest token plus the longest position. Each sine and its cosine add 1 to a position's squared norm."""
+    trained = sum(float(np.linalg.norm(np.asarray(table, np.float64), axis=1).max()) for table in tables.values())
+    return trained + math.sqrt(math.ceil(config.width / 2)) * (config.features.positions == "sinusoidal")
+
+
+def _normalized_radius(norm: Params, config: ModelConfig) -> float:
+    return _largest_gain(norm) * math.sqrt(config.width) + float(np.linalg.norm(norm.get("bias", 0.0)))
+
+
+def _largest_gain(norm: Params) -> float:
+    """Above 0, so that it has a logarithm."""
+    return float(np.abs(norm.get("gain", 1.0)).max(initial=np.finfo(np.float32).tiny))
 
 
 @functools.partial(jax.jit, static_argnames="config")
 def logits_and_floors(
     params: Params, config: ModelConfig, batch: Batch
-) -> tuple[Float[Array, "layers"], Float[Array, "layers 2"]]:
+) -> tuple[Float[Array, "layers"], Float[Array, "layers norms"]]:
     """On the real tokens of `batch`: each layer's C_l, and the least that each of its normalizations divided by."""
     real = batch["segment_ids"] != 0
 
@@ -98,13 +151,14 @@ def logits_and_floors(
         floors = []
 
         def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            if isinstance(context.module, Norm) and context.method_name == "__call__":
+            of_the_stream = isinstance(context.module, Norm) and isinstance(context.module.parent, Block)
+            if of_the_stream and context.method_name == "__call__":
                 floors.append(_floor(args[0], real, config))
             return call(*args, **kwargs)
 
         with nn.intercept_methods(watch):
             x, max_logit = apply_block(weights, config, batch, x)
-        return x, (max_logit, jnp.stack(floors))
+        return x, (max_logit, jnp.array(floors))
 
     return jax.lax.scan(layer, embed(params, config, batch["inputs"], batch["positions"]), params["layers"])[1]
 
@@ -141,5 +195,5 @@ def apply_block(
 
 
 def _floor(x: Stream, real: Bool[Array, "rows length"], config: ModelConfig) -> Array:
-    spread = jnp.square(x).mean(-1) if config.block == "llama" else x.var(-1)
+    spread = jnp.square(x).mean(-1) if config.features.norm == "rms" else x.var(-1)
     return jnp.sqrt(spread.min(where=real, initial=jnp.inf) + config.norm_eps)

@@ -3,19 +3,89 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal
+import json
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from jaxntp.config.checks import require, require_positive
 
 DEFAULT_VOCAB_SIZE = 1024
-HOW_IT_RUNS = ("attention", "dtype", "remat", "unroll", "train_embeddings")
+HOW_IT_RUNS = ("attention", "dtype", "remat", "unroll", "train_embeddings", "embedding_std")
 """The keys that are no part of the architecture."""
+
+NormKind = Literal["rms", "layer"]
+NormPlace = Literal["pre", "post"]
+Activation = Literal["swiglu", "gelu", "relu"]
+Positions = Literal["rotary", "learned", "sinusoidal"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """All that a block's name decides. Each is also a key of `ModelConfig`, which says what it means.
+
+    A feature's default must be what the code did before it had that feature: stored runs and proofs rely on it.
+    """
+
+    norm: NormKind = "rms"
+    norm_place: NormPlace = "pre"
+    norm_gain: bool = True
+    norm_bias: bool = False
+    activation: Activation = "swiglu"
+    positions: Positions = "rotary"
+    full_values: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    tie_embeddings: bool = True
+    train_embeddings: bool = True
+    embedding_std: float = 0.02
+
+    @property
+    def gated(self) -> bool:
+        return self.activation == "swiglu"
+
+
+BLOCKS = {
+    "paper": Features(
+        norm="layer",
+        norm_place="post",
+        norm_gain=False,
+        activation="relu",
+        positions="sinusoidal",
+        full_values=True,
+        tie_embeddings=False,
+        train_embeddings=False,
+        embedding_std=1.0,  # rows of norm about sqrt(d), like the output of its LayerNorm
+    ),
+    "llama": Features(),
+    "gpt2": Features(
+        norm="layer",
+        norm_bias=True,
+        activation="gelu",
+        positions="learned",
+        qkv_bias=True,
+        output_bias=True,
+        mlp_bias=True,
+    ),
+}
+"""A released row never changes, because configs and compressed weights record only how a model differs from it."""
+_CHOICES = {"block": tuple(BLOCKS)} | {
+    key: typing.get_args(hint)
+    for key, hint in typing.get_type_hints(Features).items()
+    if typing.get_origin(hint) is Literal
+}
+
+
+def spelled(settings: Mapping[str, Any]) -> list[str]:
+    """Each as a command line has it: `key=value`."""
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     block: Literal["paper", "llama", "gpt2"] = "llama"
-    """`paper` is the post-norm block of Li et al.'s theorems; the others are Llama's and GPT-2's."""
+    """The row of the table of blocks that gives each unset feature. `paper` is the block of Li et al.'s theorems."""
     layers: int = 2
     """Blocks in the stack (L)."""
     heads: int = 4
@@ -29,31 +99,60 @@ class ModelConfig:
     head_dim: int | None = None
     """Width of a query or key head. Unset: `width / heads`."""
     mlp_width: int | None = None
-    """Hidden width of the feed-forward layer. Unset: 8d/3 rounded up to a multiple of 64 for `llama`, else 4d."""
+    """Hidden width of the feed-forward layer. Unset: 8d/3 rounded up to a multiple of 64 if it is gated, else 4d."""
     tie_embeddings: bool | None = None
-    """Use the token embedding as the output head. Unset: true, except for `paper`."""
+    """Use the token embedding as the output head. Unset: the block's."""
     train_embeddings: bool | None = None
-    """Train the token embedding. Unset: true, except for `paper`."""
+    """Train the token embedding. Unset: the block's."""
     qkv_bias: bool | None = None
-    """Biases on queries, keys and values. Unset: true for `gpt2` alone."""
+    """Biases on queries, keys and values. Unset: the block's."""
     max_positions: int | None = None
-    """The most tokens read at once. Unset: no limit, but `gpt2`'s position table ends at the run's longest row."""
+    """The most tokens read at once. Unset: no limit, but learned positions end at the run's longest row."""
     rope_base: float = 1e6
-    """Base of `llama`'s rotary positions."""
+    """Base of rotary positions."""
     norm_eps: float = 1e-5
     """Added to the variance in every normalization."""
     attention: Literal["auto", "reference", "blocked", "pallas", "mosaic"] = "auto"
-    """The attention implementation. `pallas` is interpreted on a CPU; `mosaic` is for Hopper GPUs."""
+    """The attention implementation. `auto` checks and times the candidates on the device, and takes the fastest.
+
+    `pallas` is interpreted on a CPU; `mosaic` is for Hopper GPUs.
+    """
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Type of the matrix products; weights stay float32. `auto`: bfloat16 on accelerators that have it."""
     remat: bool = False
     """Recompute each block in the backward pass. Where memory allows, attention and the products are still kept."""
     unroll: bool | None = None
     """Compile the train step's layers one by one, not as a loop: slower to start, faster to run. Unset: if it pays."""
+    norm: NormKind | None = None
+    """RMSNorm, or LayerNorm, which also subtracts the mean. Unset: the block's."""
+    norm_place: NormPlace | None = None
+    """Normalize what each sublayer and the head read, or each residual sum. Unset: the block's."""
+    norm_gain: bool | None = None
+    """A gain for each channel in every normalization. Unset: the block's."""
+    norm_bias: bool | None = None
+    """A bias in every normalization. Unset: the block's."""
+    activation: Activation | None = None
+    """Of the feed-forward layer. `swiglu` is gated, and `gelu` is the tanh form. Unset: the block's."""
+    positions: Positions | None = None
+    """Turn queries and keys (RoPE), or add a trained or a fixed table to the embedding. Unset: the block's."""
+    full_values: bool | None = None
+    """Give each head d x d value and output matrices, as Li et al. do. Unset: the block's."""
+    output_bias: bool | None = None
+    """A bias on attention's output. Unset: the block's."""
+    mlp_bias: bool | None = None
+    """A bias on each matrix of the feed-forward layer. Unset: the block's."""
+    embedding_std: float | None = None
+    """Standard deviation of the token embedding and of learned positions at the start. Unset: the block's."""
 
     def __post_init__(self) -> None:
         sizes = ("layers", "heads", "width", "vocab_size", "kv_heads", "head_dim", "mlp_width", "max_positions")
-        require_positive("model", self, *sizes, "rope_base", "norm_eps")
+        require_positive("model", self, *sizes, "rope_base", "norm_eps", "embedding_std")
+        for key, choices in _CHOICES.items():
+            value = getattr(self, key)
+            require(
+                value in choices or (value is None and key != "block"),
+                f"model.{key} cannot be {value!r}. It must be one of {', '.join(choices)}.",
+            )
         require(
             self.head_dim is not None or self.width % self.heads == 0,
             f"model.width ({self.width}) is not a multiple of model.heads ({self.heads}). "
@@ -64,10 +163,34 @@ class ModelConfig:
             f"model.heads ({self.heads}) is not a multiple of model.kv_heads ({self.kv_heads}). Change one of them.",
         )
         require(
-            self.block != "llama" or self.key_width % 2 == 0,
+            self.features.positions != "rotary" or self.key_width % 2 == 0,
             f"Rotary positions need heads of even width, and these have {self.key_width}. "
             "Change model.width, model.heads or model.head_dim.",
         )
+
+    @property
+    def features(self) -> Features:
+        """The block's row, under the keys that are set. Code reads these, and never the block's name."""
+        row = BLOCKS[self.block]
+        return dataclasses.replace(
+            row, **{key: value for key in vars(row) if (value := getattr(self, key)) is not None}
+        )
+
+    def departures(self, block: str) -> dict[str, Any]:
+        """The features that this model has otherwise than that row."""
+        return {key: value for key, value in vars(self.features).items() if value != getattr(BLOCKS[block], key)}
+
+    @property
+    def description(self) -> str:
+        """`llama`, or `llama (positions=learned)`."""
+        changes = ", ".join(spelled(self.departures(self.block)))
+        return f"{self.block} ({changes})" if changes else self.block
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """Every key that decides what given weights compute, with the features in place of the block's name."""
+        settings = dataclasses.asdict(self) | vars(self.features)
+        return {key: value for key, value in settings.items() if key not in ("block", *HOW_IT_RUNS)}
 
     @property
     def key_heads(self) -> int:
@@ -79,12 +202,11 @@ class ModelConfig:
 
     @property
     def value_width(self) -> int:
-        """The paper gives each head a d x d value matrix."""
-        return self.width if self.block == "paper" else self.key_width
+        return self.width if self.features.full_values else self.key_width
 
     @property
     def hidden_width(self) -> int:
-        return self.mlp_width or (-(-(8 * self.width // 3) // 64) * 64 if self.block == "llama" else 4 * self.width)
+        return self.mlp_width or (-(-(8 * self.width // 3) // 64) * 64 if self.features.gated else 4 * self.width)
 
     @property
     def vocabulary(self) -> int:
@@ -92,28 +214,28 @@ class ModelConfig:
 
     @property
     def tied(self) -> bool:
-        return self.block != "paper" if self.tie_embeddings is None else self.tie_embeddings
+        return self.features.tie_embeddings
 
     @property
     def trains_embeddings(self) -> bool:
-        return self.block != "paper" if self.train_embeddings is None else self.train_embeddings
-
-    @property
-    def has_qkv_bias(self) -> bool:
-        return self.block == "gpt2" if self.qkv_bias is None else self.qkv_bias
+        return self.features.train_embeddings
 
     def resolved(self, length: int) -> ModelConfig:
-        """The same model with every default written out, for rows of up to `length` tokens."""
+        """The same model with every size written out, for rows of up to `length` tokens.
+
+        A feature that is as the block has it is left unset, as in a run that was stored before that key existed.
+        """
+        features: dict[str, Any] = dict.fromkeys(vars(self.features)) | self.departures(self.block)
         config = dataclasses.replace(
-            self,
+            dataclasses.replace(self, **features),
             vocab_size=self.vocabulary,
             kv_heads=self.key_heads,
             head_dim=self.key_width,
             mlp_width=self.hidden_width,
             tie_embeddings=self.tied,
             train_embeddings=self.trains_embeddings,
-            qkv_bias=self.has_qkv_bias,
-            max_positions=self.max_positions or (length if self.block == "gpt2" else None),
+            qkv_bias=self.features.qkv_bias,
+            max_positions=self.max_positions or (length if self.features.positions == "learned" else None),
         )
         config.check_length(length)
         return config

@@ -1,4 +1,4 @@
-"""One decoder block. `paper`, `llama` and `gpt2` are settings of it.
+"""One decoder block, built from the features of its config.
 
 The residual stream and the normalizations are float32, whatever the type of the matrix products.
 Each weight is declared once, with its shape, its initializer and the names of its axes.
@@ -26,9 +26,9 @@ Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
 
 
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "paper": jax.nn.relu,
-    "llama": lambda up, gate: jax.nn.silu(gate) * up,
-    "gpt2": functools.partial(jax.nn.gelu, approximate=True),
+    "swiglu": lambda up, gate: jax.nn.silu(gate) * up,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
 }
 _READERS = {"attention": ("query", "key", "value"), "mlp": ("up", "gate")}
 
@@ -44,19 +44,19 @@ def fan_in_normal(fan_in: int) -> nn.initializers.Initializer:
 
 
 class Norm(nn.Module):
-    """RMSNorm for `llama`; LayerNorm for the others, bare for `paper`."""
+    """RMSNorm or LayerNorm of the residual stream."""
 
     config: ModelConfig
 
     @nn.compact
     def __call__(self, x: Stream) -> Stream:
-        block, width = self.config.block, self.config.width
-        gain = 1.0 if block == "paper" else weight(self, "gain", nn.initializers.ones, channels=width)
-        bias = weight(self, "bias", nn.initializers.zeros, channels=width) if block == "gpt2" else None
+        features, width = self.config.features, self.config.width
+        gain = weight(self, "gain", nn.initializers.ones, channels=width) if features.norm_gain else 1.0
+        bias = weight(self, "bias", nn.initializers.zeros, channels=width) if features.norm_bias else None
 
         @EXACT.recomputed
         def normalized(tokens: Float[Array, "tokens width"]) -> Array:
-            if block != "llama":
+            if features.norm == "layer":
                 tokens = tokens - tokens.mean(-1, keepdims=True)
             tokens = tokens * jax.lax.rsqrt(jnp.square(tokens).mean(-1, keepdims=True) + self.config.norm_eps) * gain
             return tokens if bias is None else tokens + bias
@@ -88,12 +88,12 @@ class _Sublayer(nn.Module):
         # In a block that is recomputed as a whole, this is nowhere stored for the compiler to find.
         return (EXACT if self.config.remat else self.execution).recomputed(finish)(products)
 
-    def write(self, name: str, y: Array, **axes: int) -> Stream:
+    def write(self, name: str, y: Array, *, bias: bool, **axes: int) -> Stream:
         """From `axes` back to the stream, starting small enough that its variance does not grow with depth."""
         config, fan_in = self.config, math.prod(axes.values())
         matrix = weight(self, name, fan_in_normal(fan_in * 2 * config.layers), **axes, width=config.width)
         x = self.execution.linear(y.reshape(*y.shape[:2], fan_in), matrix.reshape(fan_in, -1))
-        if config.block == "gpt2":
+        if bias:
             return x + weight(self, f"{name}_bias", nn.initializers.zeros, channels=config.width)
         return x
 
@@ -105,7 +105,7 @@ class Attention(_Sublayer):
         q, k, v = self.read(
             x,
             lambda *each: each,
-            bias=config.has_qkv_bias,
+            bias=config.features.qkv_bias,
             query={"heads": config.heads, "head_dim": config.key_width},
             key={"heads": config.key_heads, "head_dim": config.key_width},
             value={"heads": config.key_heads, "head_dim": config.value_width},
@@ -113,35 +113,39 @@ class Attention(_Sublayer):
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
         mixed, found = attend(q, k, v)
-        return self.write("output", mixed, heads=config.heads, head_dim=config.value_width), found
+        bias = config.features.output_bias
+        return self.write("output", mixed, bias=bias, heads=config.heads, head_dim=config.value_width), found
 
 
 class FeedForward(_Sublayer):
     @nn.compact
     def __call__(self, x: Stream) -> Stream:
-        block, hidden = self.config.block, self.config.hidden_width
-        names = ("up", "gate") if block == "llama" else ("up",)
-        y = self.read(x, _ACTIVATIONS[block], bias=block == "gpt2", **{name: {"hidden": hidden} for name in names})
-        return self.write("down", y, hidden=hidden)
+        features, hidden = self.config.features, self.config.hidden_width
+        matrices = {name: {"hidden": hidden} for name in (("up", "gate") if features.gated else ("up",))}
+        y = self.read(x, _ACTIVATIONS[features.activation], bias=features.mlp_bias, **matrices)
+        return self.write("down", y, bias=features.mlp_bias, hidden=hidden)
 
 
 class Block(nn.Module):
-    """Attention, then a feed-forward layer. `paper` normalizes after each residual sum, the others before."""
+    """Attention, then a feed-forward layer.
+
+    A norm's name gives its place, so that whoever folds `NAME_norm` into NAME's matrices never folds a later one.
+    """
 
     config: ModelConfig
     execution: Execution = EXACT
 
     @nn.compact
     def __call__(self, x: Stream, rotation: Rotation | None, attend: Attend) -> tuple[Stream, Any]:
-        attention, first_norm = Attention(self.config, self.execution, name="attention"), self._norm("attention_norm")
-        mlp, second_norm = FeedForward(self.config, self.execution, name="mlp"), self._norm("mlp_norm")
-        if self.config.block == "paper":
+        attention = Attention(self.config, self.execution, name="attention")
+        mlp = FeedForward(self.config, self.execution, name="mlp")
+        if self.config.features.norm_place == "post":
             update, found = attention(x, rotation, attend)
-            x = first_norm(x + update)
-            return second_norm(x + mlp(x)), found
-        update, found = attention(first_norm(x), rotation, attend)
+            x = self._norm("attention_post_norm")(x + update)
+            return self._norm("mlp_post_norm")(x + mlp(x)), found
+        update, found = attention(self._norm("attention_norm")(x), rotation, attend)
         x = x + update
-        return x + mlp(second_norm(x)), found
+        return x + mlp(self._norm("mlp_norm")(x)), found
 
     @nn.nowrap
     def _norm(self, name: str) -> Norm:
@@ -162,6 +166,7 @@ def fold_norms(weights: dict[str, Any]) -> dict[str, Any]:
             by_channel = {key: jnp.expand_dims(value, range(1, part[reader].ndim)) for key, value in norm.items()}
             if "bias" in norm:
                 part[f"{reader}_bias"] += (by_channel["bias"] * part[reader]).sum(0)
-            part[reader] *= by_channel["gain"]
+            if "gain" in norm:
+                part[reader] *= by_channel["gain"]
         weights[f"{name}_norm"] = {key: jnp.full(value.shape, float(key == "gain")) for key, value in norm.items()}
     return weights

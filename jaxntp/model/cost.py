@@ -14,7 +14,7 @@ def flops_per_token(model: ModelConfig, length: int) -> int:
     """
     per_head = model.key_width + model.value_width
     projections = model.width * (model.heads + model.key_heads) * per_head
-    feed_forward = (3 if model.block == "llama" else 2) * model.width * model.hidden_width
+    feed_forward = (3 if model.features.gated else 2) * model.width * model.hidden_width
     weights = model.layers * (projections + feed_forward) + model.vocabulary * model.width
     return 6 * weights + attention_flops_per_token(model, length)
 

@@ -6,7 +6,8 @@ Weights are a plain dict. Everything under `layers` has a leading axis of layers
     layers/attention/{query,key,value} (width, heads, head_dim)        layers/attention/output (heads, head_dim, width)
     layers/mlp/{gate,up} (width, hidden)    layers/mlp/down (hidden, width)    layers/{attention_norm,mlp_norm}
 
-A matrix's bias is beside it as NAME_bias; a norm holds `gain` and `bias`. A block has only those that it uses.
+A matrix's bias is beside it as NAME_bias; a norm holds `gain` and `bias`. Norms that follow the residual sums are
+`attention_post_norm` and `mlp_post_norm`. A block has only the weights that it uses.
 """
 
 from __future__ import annotations
@@ -36,13 +37,12 @@ class Embed(nn.Module):
     @nn.compact
     def __call__(self, ids: Ids, positions: Ids) -> Stream:
         config = self.config
-        # The paper's inputs have rows of norm about sqrt(d), like the output of its LayerNorm.
-        normal = nn.initializers.normal(1.0 if config.block == "paper" else 0.02)
+        normal = nn.initializers.normal(config.features.embedding_std)
         x = weight(self, "tokens", normal, vocab=config.vocabulary, width=config.width)[ids]
-        if config.block == "paper":
+        if config.features.positions == "sinusoidal":
             return x + sinusoids(positions, config.width)
-        if config.block == "gpt2":
-            assert config.max_positions is not None, "a gpt2 config must be resolved"
+        if config.features.positions == "learned":
+            assert config.max_positions is not None, "a config with learned positions must be resolved"
             return x + weight(self, "positions", normal, positions=config.max_positions, width=config.width)[positions]
         return x
 
@@ -57,7 +57,7 @@ class Head(nn.Module):
         config = self.config
         if not config.tied:
             weight(self, "output", fan_in_normal(config.width), vocab=config.vocabulary, width=config.width)
-        return x if config.block == "paper" else Norm(config, name="norm")(x)
+        return x if config.features.norm_place == "post" else Norm(config, name="norm")(x)
 
 
 def _init_with_axes(config: ModelConfig, key: Array) -> Params:
@@ -103,7 +103,7 @@ def embed(params: Params, config: ModelConfig, ids: Ids, positions: Ids) -> Stre
 
 
 def rotation_for(config: ModelConfig, positions: Ids) -> Rotation | None:
-    return rotation(positions, config.key_width, config.rope_base) if config.block == "llama" else None
+    return rotation(positions, config.key_width, config.rope_base) if config.features.positions == "rotary" else None
 
 
 def output_path(config: ModelConfig) -> tuple[str, str]:

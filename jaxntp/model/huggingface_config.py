@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require
+from jaxntp.config.model import spelled
 
 Settings = dict[str, Any]
 """The content of a config.json."""
@@ -15,6 +16,7 @@ Settings = dict[str, Any]
 
 class _Family(NamedTuple):
     block: Literal["llama", "gpt2"]
+    """The row that has its features."""
     classes: tuple[str, str]
     """transformers' model with its head, and without."""
     keys: dict[str, str]
@@ -87,32 +89,48 @@ _FAMILIES = {
     ),
 }
 _FIXED_IN_ALL = {"quantization_config": (None,), "is_causal": (True,)}
+_WRITTEN = ("llama", "gpt2")
+_CONVERTED = ("kv_heads", "head_dim", "qkv_bias", "rope_base")
+"""Beside a family's own keys, those that an export can give any value, or checks itself."""
+
+
+def model_type(config: ModelConfig) -> str:
+    """The family that computes what this model does, whichever block it is named after."""
+
+    def lacking(kind: str) -> Settings:
+        family = _FAMILIES[kind]
+        theirs = type(config)(block=family.block).architecture
+        fixed = [key for key in theirs if key not in (*family.keys, *_CONVERTED)]
+        return {f"model.{key}": theirs[key] for key in fixed if config.architecture[key] != theirs[key]}
+
+    nearest = min(_WRITTEN, key=lambda kind: len(lacking(kind)))
+    require(
+        not lacking(nearest),
+        f"transformers has no architecture for the `{config.description}` block. The nearest is its {nearest}. "
+        f"To export, train with {' '.join(spelled(lacking(nearest)))}.",
+    )
+    return nearest
 
 
 def to_settings(config: ModelConfig, context: int) -> Settings:
     """The config.json of a model that was trained on rows of `context` tokens."""
+    kind = model_type(config)
     require(
-        config.block != "paper",
-        "transformers has no architecture for the `paper` block, which normalizes after each sum and gives every head "
-        "a full-width value matrix. Train with model.block=llama or model.block=gpt2 to export.",
-    )
-    require(
-        config.width % config.heads == 0
-        and (config.block == "llama" or config.key_width * config.heads == config.width),
-        f"transformers' {config.block} cannot have {config.heads} heads of {config.key_width} in a width of "
+        config.width % config.heads == 0 and (kind == "llama" or config.key_width * config.heads == config.width),
+        f"transformers' {kind} cannot have {config.heads} heads of {config.key_width} in a width of "
         f"{config.width}. Train without model.head_dim to export.",
     )
-    config, family = config.resolved(context), _FAMILIES[config.block]
-    settings: Settings = {"architectures": [family.classes[0]], "model_type": config.block}
+    config, family = config.resolved(context), _FAMILIES[kind]
+    settings: Settings = {"architectures": [family.classes[0]], "model_type": kind}
     settings |= {theirs: getattr(config, ours) for ours, theirs in family.keys.items()}
     settings |= {key: allowed[0] for key, allowed in family.fixed.items()}
     settings |= {"dtype": "float32", "torch_dtype": "float32"}
-    if config.block == "gpt2":
+    if kind == "gpt2":
         return settings | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     return settings | {
         "max_position_embeddings": context,
         # Not Qwen2, which has these biases alone: AutoTokenizer would put Qwen's rules in place of the tokenizer's own.
-        "attention_bias": config.has_qkv_bias,
+        "attention_bias": config.features.qkv_bias,
         "rope_theta": config.rope_base,
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_base},
     }
@@ -138,7 +156,7 @@ def from_settings(settings: Settings) -> tuple[ModelConfig, int]:
     settings = family.defaults | settings
     fields = {ours: _field(settings, theirs, family) for ours, theirs in family.keys.items()}
     context = fields["max_positions"]
-    if family.block == "llama":
+    if kind != "gpt2":
         window = _sliding_window(settings)
         context = min(context, window or context)
         bias = kind == "qwen2" or (kind == "llama" and bool(settings.get("attention_bias")))

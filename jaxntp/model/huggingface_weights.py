@@ -1,4 +1,4 @@
-"""Our weights as Hugging Face's tensors, and back. One table for each block serves both directions."""
+"""Our weights as Hugging Face's tensors, and back. One table for each family serves both directions."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from flax.traverse_util import flatten_dict
 from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.model.decoder import Params, param_axes, param_shapes
+from jaxntp.model.huggingface_config import model_type
 
 Shape = tuple[int, ...]
 _HEAD = "lm_head.weight"
 _OUTPUT_BIAS = "model.layers.{}.self_attn.o_proj.bias"
-"""Llama's `attention_bias` brings this with the other three. Our block lacks it, so it must be zero."""
+"""Llama's `attention_bias` brings this with the other three. We read and write it only as zero."""
 
 
 class _Layout(NamedTuple):
@@ -98,7 +99,7 @@ class _Tensors(NamedTuple):
 
 
 def _rows(config: ModelConfig) -> Iterator[_Tensors]:
-    layout = _LAYOUTS[config.block]
+    layout = _LAYOUTS[model_type(config)]
     shapes, axes = (flatten_dict(tree(config), sep="/") for tree in (param_shapes, param_axes))
     for name, listed in layout.tensors.items():
         weights, in_layer = listed.split(), "{}" in name
@@ -117,9 +118,9 @@ def _rows(config: ModelConfig) -> Iterator[_Tensors]:
 def to_tensors(params: Params, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
     """Each tensor of the checkpoint with its name."""
     flat = flatten_dict(params, sep="/")
-    if config.block == "gpt2":
+    if model_type(config) == "gpt2":
         flat, config = _as_plain_gpt2(flat, config)
-    elif config.has_qkv_bias:
+    elif config.features.qkv_bias:
         yield from ((_OUTPUT_BIAS.format(layer), np.zeros(config.width, np.float32)) for layer in range(config.layers))
     for row in _rows(config):
         stacks = [np.asarray(flat[weight]).reshape(len(row.names), *row.flat) for weight in row.weights]
@@ -144,7 +145,7 @@ def from_tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Each of our weights in float32 with its path, one at a time, once `stored` is seen to be this model's tensors."""
     require(config.layers <= len(stored), f"config.json has {config.layers} layers, but the weights have fewer.")
-    prefix, rows = _LAYOUTS[config.block].prefix, list(_rows(config))
+    prefix, rows = _LAYOUTS[model_type(config)].prefix, list(_rows(config))
     if not any(name.startswith(prefix) for name in stored):
         rows = [row._replace(names=[name.removeprefix(prefix) for name in row.names]) for row in rows]
     expected = {name: row.shape for row in rows for name in row.names}

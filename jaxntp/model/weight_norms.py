@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxntp.config import ModelConfig
+from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.decoder import Params, output_matrix
 from jaxntp.model.products import product
 
@@ -49,7 +50,8 @@ def head_matrices(params: Params) -> dict[str, HeadMatrices]:
     layers = params["layers"]
     attention, mlp = layers["attention"], layers["mlp"]
     first, second = (
-        layers[norm]["gain"][:, None] if norm in layers else 1.0 for norm in ("attention_norm", "mlp_norm")
+        layers[norm]["gain"][:, None] if "gain" in layers.get(norm, {}) else 1.0
+        for norm in ("attention_norm", "mlp_norm")
     )
     return {
         **{name: HeadMatrices(attention[name], 1, first) for name in ("query", "key", "value")},
@@ -70,6 +72,7 @@ def squared_rows(params: Params) -> dict[str, Float[Array, "layers heads inputs"
 
 def layer_weight_norms(params: Params, rows: dict[str, Array] | None = None) -> Float[Array, "layers"]:
     """B_l: the largest Frobenius norm among a layer's feed-forward matrices and each head's own four."""
+    require_covered(Proof.NORMS, params=params)
     rows = rows or squared_rows(params)
     squares = [(rows[name] * each.gain**2).sum(2).max(1) for name, each in head_matrices(params).items()]
     return jnp.sqrt(jnp.stack(squares).max(0))
@@ -77,5 +80,6 @@ def layer_weight_norms(params: Params, rows: dict[str, Array] | None = None) -> 
 
 def head_norm(params: Params, config: ModelConfig) -> Float[Array, ""]:
     """R: the Frobenius norm of the output matrix, with the gain of the normalization before it folded in."""
-    gain = params["head"]["norm"]["gain"] if "norm" in params["head"] else 1.0
+    require_covered(Proof.NORMS, config, params)
+    gain = params["head"].get("norm", {}).get("gain", 1.0)
     return jnp.sqrt(jnp.square(output_matrix(params, config) * gain).sum())

@@ -15,8 +15,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxntp.config import ModelConfig
-from jaxntp.config.model import HOW_IT_RUNS
+from jaxntp.config.checks import require
 from jaxntp.errors import UserError
+from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.decoder import Params, count_params, param_axes, param_shapes
 
 NAME = "weights.bin"
@@ -25,6 +26,11 @@ MOST_PARAMETERS = 2**33
 _MAGIC = b"JNTP"
 _VERSION = 1
 _LONGEST_HEADER = 4096
+_ALWAYS_IN_HEADER = (
+    *("block", "layers", "heads", "width", "vocab_size", "kv_heads", "head_dim", "mlp_width", "tie_embeddings"),
+    *("qkv_bias", "max_positions", "rope_base", "norm_eps"),
+)
+"""Certificates pay for every byte, so any other key is written only where it differs from the block's."""
 
 
 class Quantized(NamedTuple):
@@ -60,6 +66,7 @@ class Compressed(NamedTuple):
 
 def stack_shapes(config: ModelConfig) -> dict[str, tuple[int, int, int]]:
     """Each weight as (layers or 1, rows, columns), in the order of the names. A vector is one row."""
+    require_covered(Proof.COMPRESSION, config)
     shapes = {}
     for (name, weight), axes in zip(_named(param_shapes(config)), jax.tree.leaves(param_axes(config)), strict=True):
         stack = config.layers if "layers" in axes else 1
@@ -70,6 +77,7 @@ def stack_shapes(config: ModelConfig) -> dict[str, tuple[int, int, int]]:
 
 
 def to_stacks(params: Params, config: ModelConfig) -> dict[str, Any]:
+    require_covered(Proof.COMPRESSION, config, params)
     shapes = stack_shapes(config)
     return {name: weight.reshape(shapes[name]) - name.endswith("/gain") for name, weight in _named(params)}
 
@@ -100,9 +108,10 @@ def entropy_coder() -> ModuleType:
 
 def encode(model: Compressed) -> bytes:
     """The architecture, each matrix's step and table of magnitudes, and then all levels through one range coder."""
+    require_covered(Proof.COMPRESSION, model.config, model.tensors)
     tensors = [model.tensors[name] for name in stack_shapes(model.config)]
-    shape = {key: value for key, value in dataclasses.asdict(model.config).items() if key not in HOW_IT_RUNS}
-    settings = {"model": shape, "context": model.context, "ranks": [tensor.left.levels.shape[2] for tensor in tensors]}
+    ranks = [tensor.left.levels.shape[2] for tensor in tensors]
+    settings = {"model": _header_keys(model.config), "context": model.context, "ranks": ranks}
     header = zlib.compress(json.dumps(settings, separators=(",", ":")).encode(), 9)
     tables, coder, checksum = [], entropy_coder().queue.RangeEncoder(), 0
     for part in (part for tensor in tensors for part in tensor if part.levels.size):
@@ -119,6 +128,12 @@ def encode(model: Compressed) -> bytes:
     )
 
 
+def _header_keys(config: ModelConfig) -> dict[str, Any]:
+    plain = type(config)(block=config.block).architecture
+    changed = {key: value for key, value in config.architecture.items() if value != plain[key]}
+    return {key: getattr(config, key) for key in _ALWAYS_IN_HEADER} | changed
+
+
 def decode(content: bytes, source: str = NAME) -> Compressed:
     """`source` names the file in a message."""
     file = io.BytesIO(content)
@@ -129,6 +144,8 @@ def decode(content: bytes, source: str = NAME) -> Compressed:
     stream = entropy_coder()
     try:
         return _read(file, stream)
+    except UserError as error:
+        raise UserError(f"Cannot read {source}. {error} Upgrade jaxntp, or restore the file from a copy.") from None
     except (ValueError, KeyError, TypeError, IndexError, AssertionError, zlib.error) as error:
         raise UserError(f"{source} is damaged ({error!r}). Restore it from a copy.") from None
 
@@ -136,6 +153,8 @@ def decode(content: bytes, source: str = NAME) -> Compressed:
 def _read(file: io.BytesIO, stream: ModuleType) -> Compressed:
     header = file.read(int.from_bytes(file.read(2), "little"))
     settings = json.loads(zlib.decompressobj().decompress(header, _LONGEST_HEADER))
+    unknown = sorted(set(settings["model"]) - {field.name for field in dataclasses.fields(ModelConfig)})
+    require(not unknown, f"This jaxntp does not know model.{', model.'.join(unknown)}.")
     config = ModelConfig(**settings["model"])
     if count_params(config) > MOST_PARAMETERS:
         raise ValueError("too many parameters")

@@ -34,7 +34,7 @@ def free_folder(out: epath.PathLike) -> Path:
 
 
 def export(model: LanguageModel, out: epath.PathLike) -> Path:
-    """Write the config, float32 weights and tokenizer of a `llama` or `gpt2` model into a new or empty folder."""
+    """Write the config, float32 weights and tokenizer of a model that transformers has into a new or empty folder."""
     path, tokenizer = free_folder(out), model.tokenizer
     settings = to_settings(model.config, model.context)
     settings |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}

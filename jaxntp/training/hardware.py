@@ -129,9 +129,9 @@ def activation_bytes(model: ModelConfig, execution: Execution) -> int:
     if not model.remat:
         return model.layers * layer
     projections = (model.heads + model.key_heads) * model.key_width + model.key_heads * model.value_width
-    hidden = (2 if model.block == "llama" else 1) * model.hidden_width
+    hidden = (2 if model.features.gated else 1) * model.hidden_width
     # Only a block that normalizes last needs the result of its last product.
-    writes = (2 if model.block == "paper" else 1) * model.width
+    writes = (2 if model.features.norm_place == "post" else 1) * model.width
     kept = {
         RESIDUALS: model.heads * (size * model.value_width + 4) // tensor,
         PRODUCTS: size * ((projections + hidden) // tensor + writes),

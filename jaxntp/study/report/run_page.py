@@ -63,7 +63,7 @@ def build(run: RunFolder) -> Page:
 def _on_training(config: Config, record: Json, history: History, summary: Json | None) -> list[str]:
     step, splits = history.last["step"], record["splits"]
     sentences = [
-        f"A {config.model.block} model of {count_params(config.model):,} parameters took {step:,} steps"
+        f"A {config.model.description} model of {count_params(config.model):,} parameters took {step:,} steps"
         + ("" if summary else f" of {config.train.steps:,}, and is unfinished,")
         + f" on {splits['train']['documents']:,} documents."
     ]
