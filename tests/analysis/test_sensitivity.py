@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.traverse_util import flatten_dict
 
 from jaxntp.analysis.sensitivity import apply_block, jacobian_norms, logits_and_floors, sound_blocks
 from jaxntp.config import ModelConfig
@@ -21,6 +22,13 @@ CONFIGS = {
     "gpt2": ModelConfig("gpt2", heads=2, **SHAPE).resolved(LENGTH),
     "llama-grouped-with-biases": ModelConfig("llama", heads=4, kv_heads=2, qkv_bias=True, **SHAPE).resolved(LENGTH),
 }
+MIXED = {
+    "post-norm-gated-with-biases": {"norm_place": "post", "norm_bias": True, "mlp_bias": True, "qkv_bias": True},
+    "post-norm-gpt2": {"block": "gpt2", "norm_place": "post"},
+    "pre-norm-gated-with-biases": {"norm": "layer", "norm_bias": True, "mlp_bias": True, "positions": "sinusoidal"},
+    "pre-norm-paper": {"block": "paper", "norm_place": "pre", "norm": "rms", "norm_bias": True, "positions": "rotary"},
+}
+CONFIGS |= {name: ModelConfig(heads=2, **features, **SHAPE).resolved(LENGTH) for name, features in MIXED.items()}
 REFERENCE = Execution("reference")
 every_block = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
@@ -76,7 +84,9 @@ def check_ordering(params, config, batch):
         assert math.log(exact) <= sound + 1e-5
         assert sound <= block.log_lipschitz(LENGTH) + 1e-5
         assert math.log(row_metric_lower_bound(jacobian)) <= block.log_lipschitz(LENGTH, measured, "row") + 1e-5
-        if config.block != "gpt2":  # Its key bias adds a constant to each row of logits, which softmax ignores.
+        features = config.features
+        # Without RoPE, a key's bias adds a constant to each row of logits, which softmax ignores.
+        if features.positions == "rotary" or not (features.qkv_bias or features.norm_bias):
             assert max_logits[layer] <= block.attention.logits.max() * (1 + 1e-5)
         ratios.append((lower[layer] / exact, math.exp(sound) / exact))
     return ratios
@@ -86,6 +96,10 @@ def check_ordering(params, config, batch):
 def test_lower_never_exceeds_upper_on_random_weights_and_both_can_be_close(config):
     rng = np.random.default_rng(0)
     draws = [(random_params(config, rng), batch_of(rng.integers(VOCAB, size=(1, LENGTH)))) for _ in range(60)]
+    for params, _ in draws[::2]:  # The bound knows only a post-norm's largest gain, so it is close when all are equal.
+        for name in ("attention_post_norm", "mlp_post_norm"):
+            if name in params["layers"]:
+                params["layers"][name]["gain"][:] = params["layers"][name]["gain"][:, :1]
     lower, upper = np.concatenate([check_ordering(params, config, batch) for params, batch in draws]).T
     assert np.median(lower) > 0.99
     assert upper.min() < 3
@@ -115,6 +129,40 @@ def test_lower_never_exceeds_upper_on_trained_weights(config):
         if index % 20 == 0:
             check_ordering(params, config, batch_of(rows[index % 64, None, :-1]))
     assert value < math.log(VOCAB) / 2
+
+
+@pytest.mark.parametrize("bias", ["mlp/gate_bias", "mlp/up_bias", "mlp_norm/bias"])
+def test_a_large_bias_steepens_a_gated_layer_and_its_bound(bias):
+    config, (part, name) = CONFIGS["pre-norm-gated-with-biases"], bias.split("/")
+    params = random_params(config, np.random.default_rng(5))
+    params["layers"]["attention"]["output"][:] = 0
+    params["layers"][part][name][:] = 1e4
+    check_ordering(params, config, batch_of([[1, 2, 3, 4, 5, 6]]))
+
+
+@pytest.mark.parametrize("name", ["gain", "bias"])
+def test_a_large_weight_of_a_post_norm_steepens_the_gated_layer_after_it_and_its_bound(name):
+    config = CONFIGS["post-norm-gated-with-biases"]
+    params = random_params(config, np.random.default_rng(6))
+    params["layers"]["attention_post_norm"][name] *= 1e3
+    mlp, norm = (jax.tree.map(lambda x: x[0], params["layers"][part]) for part in ("mlp", "attention_post_norm"))
+
+    def feed_forward(x):
+        return (jax.nn.silu(x @ mlp["gate"] + mlp["gate_bias"]) * (x @ mlp["up"] + mlp["up_bias"])) @ mlp["down"]
+
+    steepest = np.linalg.norm(jax.jacfwd(feed_forward)(norm["gain"] + norm["bias"]), 2)
+    assert steepest <= sound_blocks(params, config)[0].mlp
+
+
+@pytest.mark.parametrize("large", ["embed/positions", "layers/mlp_post_norm/gain", "layers/mlp_post_norm/bias"])
+def test_the_radius_of_a_post_norm_block_holds_the_rows_that_enter_it(large):
+    config, batch = CONFIGS["post-norm-gpt2"], batch_of([[1, 2, 3, 4, 5, 6]])
+    params = random_params(config, np.random.default_rng(7))
+    flatten_dict(params, sep="/")[large][0] *= 1e4
+    first = decoder.embed(params, config, batch["inputs"], batch["positions"])
+    second, _ = apply_block(jax.tree.map(lambda x: x[0], params["layers"]), config, batch, first, REFERENCE)
+    for block, rows in zip(sound_blocks(params, config), (first, second), strict=True):
+        assert np.linalg.norm(rows, axis=-1).max() <= block.radius
 
 
 def test_a_normalization_bias_reaches_the_logit_bound():

@@ -1,3 +1,5 @@
+import json
+import zlib
 from pathlib import Path
 
 import jax
@@ -6,13 +8,14 @@ import pytest
 from scipy import stats
 
 from jaxntp.config import ModelConfig
+from jaxntp.config.model import BLOCKS
 from jaxntp.errors import UserError
 from jaxntp.runs import compressed
 from jaxntp.runs.compressed import Compressed, Quantized, Tensor
 
 
-def random_model(block="llama", width=16, spread=2.0, rank=2):
-    config, rng = ModelConfig(block, 2, 2, width, 40, mlp_width=24).resolved(8), np.random.default_rng(0)
+def random_model(block="llama", width=16, spread=2.0, rank=2, **features):
+    config, rng = ModelConfig(block, 2, 2, width, 40, mlp_width=24, **features).resolved(8), np.random.default_rng(0)
 
     def part(*shape):
         levels = rng.laplace(0, spread, shape).round().clip(-127, 127).astype(np.int8)
@@ -32,6 +35,34 @@ def test_a_file_gives_back_the_architecture_and_every_weight_bit_for_bit(block, 
     decoded = compressed.decode(compressed.encode(model))
     assert (decoded.config.resolved(8), decoded.context) == (model.config, 8)
     jax.tree.map(np.testing.assert_array_equal, decoded.params(), model.params())
+
+
+def header_of(content):
+    return zlib.decompress(content[7 : 7 + int.from_bytes(content[5:7], "little")])
+
+
+def test_a_plain_blocks_header_is_the_first_releases_byte_for_byte():
+    stored = (Path(__file__).parent / "weights-format-1.bin").read_bytes()
+    assert header_of(compressed.encode(compressed.decode(stored))) == header_of(stored)
+
+
+@pytest.mark.parametrize("block", ["llama", "gpt2", "paper"])
+def test_the_header_gains_only_the_features_that_differ_from_the_blocks(block):
+    features = {"norm": "rms", "norm_place": "post", "activation": "gelu", "positions": "learned", "mlp_bias": True}
+    model, plain = random_model(block, **features), compressed.encode(random_model(block))
+    content = compressed.encode(model)
+    keys, before = (json.loads(header_of(each))["model"].keys() for each in (content, plain))
+    assert len(before) == 13
+    assert keys - before == {key for key, value in features.items() if value != getattr(BLOCKS[block], key)}
+    assert compressed.decode(content).config.resolved(8) == model.config
+
+
+@pytest.mark.parametrize(("key", "value"), [("shiny", True), ("activation", "shiny")])
+def test_a_header_with_a_feature_of_a_later_release_is_refused_by_name(key, value):
+    settings = json.loads(header_of(compressed.encode(random_model())))
+    header = zlib.compress(json.dumps(settings | {"model": settings["model"] | {key: value}}).encode())
+    with pytest.raises(UserError, match=r"shiny.*Upgrade"):
+        compressed.decode(b"JNTP\x01" + len(header).to_bytes(2, "little") + header)
 
 
 def test_a_weight_is_its_dense_part_plus_its_factors_and_a_gain_is_about_one():

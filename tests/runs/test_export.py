@@ -6,6 +6,7 @@ import safetensors.numpy
 
 import jaxntp
 from jaxntp.config import ModelConfig
+from jaxntp.config.model import BLOCKS
 from jaxntp.data import load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.runs.export import export
@@ -26,6 +27,8 @@ def make_model(random_params):
     [
         {"kv_heads": 2, "rope_base": 500_000, "qkv_bias": True, "tie_embeddings": False},
         {"block": "gpt2", "kv_heads": 2, "qkv_bias": False},
+        {"block": "paper", **vars(BLOCKS["llama"])},
+        {"block": "llama", **vars(BLOCKS["gpt2"]), "embedding_std": 1.0},
     ],
 )
 def test_an_export_reads_back_with_the_same_logits(tmp_path, make_model, settings):

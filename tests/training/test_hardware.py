@@ -59,13 +59,13 @@ def test_layers_are_unrolled_where_it_pays_unless_the_config_says(platform, sett
     assert fitted(platform, 1, None, *settings)[1].unroll == unrolled
 
 
-@pytest.mark.parametrize("block", ["paper", "llama", "gpt2"])
+@pytest.mark.parametrize("block", ["paper", "llama", "gpt2", "gpt2 model.norm_place=post model.activation=swiglu"])
 @pytest.mark.parametrize("saved", [(), (RESIDUALS,), (RESIDUALS, PRODUCTS)], ids=str)
 def test_the_estimate_for_a_layer_and_a_token_is_what_jax_keeps_under_remat(block, saved):
     execution = Execution(dtype=jnp.bfloat16, saved=saved)
 
     def kept_and_estimated(layers, rows):
-        shape = [f"model.block={block}", f"model.layers={layers}", "model.kv_heads=2", "model.remat=true"]
+        shape = [*f"model.block={block}".split(), f"model.layers={layers}", "model.kv_heads=2", "model.remat=true"]
         model, ids = load_config(None, shape).model.resolved(8), jnp.zeros((rows, 8), jnp.int32)
 
         def backward(params):
