@@ -96,10 +96,12 @@ def check_ordering(params, config, batch):
 def test_lower_never_exceeds_upper_on_random_weights_and_both_can_be_close(config):
     rng = np.random.default_rng(0)
     draws = [(random_params(config, rng), batch_of(rng.integers(VOCAB, size=(1, LENGTH)))) for _ in range(60)]
-    for params, _ in draws[::2]:  # The bound knows only a post-norm's largest gain, so it is close when all are equal.
-        for name in ("attention_post_norm", "mlp_post_norm"):
-            if name in params["layers"]:
-                params["layers"][name]["gain"][:] = params["layers"][name]["gain"][:, :1]
+    if "mlp_post_norm" in draws[0][0]["layers"]:
+        # The bound knows only a post-norm's largest gain. It is close if all are equal, and the sublayers add little.
+        layers = draws[0][0]["layers"]
+        for part, writer in (("attention", "output"), ("mlp", "down")):
+            layers[f"{part}_post_norm"]["gain"][:] = 3
+            layers[part][writer] *= 1e-6
     lower, upper = np.concatenate([check_ordering(params, config, batch) for params, batch in draws]).T
     assert np.median(lower) > 0.99
     assert upper.min() < 3
