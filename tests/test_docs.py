@@ -12,7 +12,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if ">>> " in page.read_text()], ids=lambda page: page.name)
-def test_every_example_gives_what_the_page_shows(page, tiny_run):
+def test_every_example_gives_what_the_page_shows(page, tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     results = doctest.testfile(str(page), module_relative=False, globs={"run": tiny_run}, encoding="utf-8")
     assert results.attempted and not results.failed
 

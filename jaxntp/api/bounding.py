@@ -77,11 +77,11 @@ def bound(
         with calling(progress):
             report = _measured(model, sources(data), step, sample_rows, given, options)
         unknown = CONSTANTS if report["data"]["origin"] == "training" else OF_THE_DATA | CONSTANTS
-    values = report["setting"] | {"weight_norm": report["layers"][0]["B"], "max_logit": report["layers"][0]["C"]}
+    values = report["setting"] | {"weight_norm": report["layers"][0].get("B"), "max_logit": report["layers"][0]["C"]}
     report["assumptions"] = [
         {"name": name, "flag": flag(name), "value": values[name], "given": name in given}
         for name in QUANTITIES
-        if name in unknown or name in given
+        if report["bounds"] and (name in unknown or name in given)
     ]
     return as_json(report)
 

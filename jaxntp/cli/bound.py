@@ -73,7 +73,8 @@ def run(args: argparse.Namespace) -> None:
         print_json(report)
     else:
         _print_layers(report)
-        _print_bound(report)
+        if report["bounds"]:
+            _print_bound(report)
         _print_assumptions(report)
 
 

@@ -8,9 +8,11 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from jaxntp.config.checks import require, require_positive
+from jaxntp.config.checks import require, require_positive, require_whole
 
 DEFAULT_VOCAB_SIZE = 1024
+_LARGEST_SIZE = 2**30
+"""Indices are 32 bits wide."""
 HOW_IT_RUNS = ("attention", "dtype", "remat", "unroll", "train_embeddings", "embedding_std")
 """The keys that are no part of the architecture."""
 
@@ -147,6 +149,8 @@ class ModelConfig:
     def __post_init__(self) -> None:
         sizes = ("layers", "heads", "width", "vocab_size", "kv_heads", "head_dim", "mlp_width", "max_positions")
         require_positive("model", self, *sizes, "rope_base", "norm_eps", "embedding_std")
+        for key in sizes:
+            require_whole(f"model.{key}", getattr(self, key), 1, _LARGEST_SIZE)
         for key, choices in _CHOICES.items():
             value = getattr(self, key)
             require(

@@ -44,11 +44,11 @@ def with_absolute_paths(config: Config, stored: Config | None) -> Config:
 
 def with_architecture(config: Config, source: ModelConfig) -> Config:
     """Take the shape of the model that training starts from. A key that asks for another shape is refused."""
-    default = ModelConfig()
+    default, shape = ModelConfig(), dataclasses.asdict(source) | source.architecture
     for key, value in dataclasses.asdict(config.model).items():
         require(
-            key in HOW_IT_RUNS or value in (getattr(default, key), getattr(source, key)),
-            f"model.{key} is {value}, but {config.train.init_from} has {getattr(source, key)}. Leave that key out.",
+            key in HOW_IT_RUNS or value in (getattr(default, key), shape[key]),
+            f"model.{key} is {value}, but {config.train.init_from} has {shape[key]}. Leave that key out.",
         )
     require(config.data.tokenizer is None, "train.init_from brings its own tokenizer. Leave out data.tokenizer.")
     own = {key: getattr(config.model, key) for key in HOW_IT_RUNS}

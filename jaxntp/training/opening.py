@@ -17,6 +17,7 @@ from jaxntp.batch import Batch
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
+from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.execution import Execution
 from jaxntp.runs import checkpoints
 from jaxntp.runs.folder import RunFolder
@@ -69,6 +70,8 @@ def opened(
         inputs, mesh, start = _agreed_inputs(config, run, stored, documents)
         config, rows = inputs.config, inputs.rows
         hosts.together(lambda: require_room(config, adam=optimizer is None))
+        if config.train.track_norms:
+            require_covered(Proof.NORMS, config.model)
         described = hosts.together(lambda: describe_optimizer(optimizer, config.model))
         hosts.require_same("the optimizer", described)
         if stored is not None:

@@ -94,7 +94,7 @@ def _announce(run: OpenRun, step: int) -> None:
     _log.info("%s", "\n".join(corpus_lines(run.inputs.corpus.record())))
     _log.info(
         "%s",
-        f"{run.folder.path}: a {config.model.block} model of {count_params(config.model):,} parameters, "
+        f"{run.folder.path}: a {config.model.description} model of {count_params(config.model):,} parameters, "
         f"{config.train.steps:,} steps of {config.train.batch_size:,} rows of {config.data.seq_len:,}",
     )
     progress.report("training", step, config.train.steps or 0, "compiling")

@@ -21,6 +21,7 @@ def unusual(rate=0.01):
     )
 
 
+@pytest.mark.slow
 def test_a_users_optimizer_resumes_bit_for_bit_on_a_mesh_and_no_other_resumes_it(
     configure, tiny_settings, tmp_path, command
 ):

@@ -60,9 +60,10 @@ def test_progress_is_shown_on_request_and_the_logger_is_put_back(configure, tiny
     ("overrides", "message"),
     [
         ({"model.width": 10**6}, "parameters needs at least"),
-        ({"model.width": 10**30}, "parameters needs at least"),
-        ({"model.layers": 10**12}, "parameters needs at least"),
-        ({"model.vocab_size": 10**10}, "parameters needs at least"),
+        ({"model.width": 10**30}, "model.width is 1000.* to 1,073,741,824"),
+        ({"model.layers": 10**9}, "parameters needs at least"),
+        ({"model.vocab_size": 10**9}, "parameters needs at least"),
+        ({"model.vocab_size": 10**10}, "model.vocab_size is 10000000000"),
         ({"train.batch_size": 10**12}, "A batch needs"),
     ],
 )

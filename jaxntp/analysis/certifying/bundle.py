@@ -13,7 +13,6 @@ from jaxntp import data
 from jaxntp.analysis.certifying import protocols
 from jaxntp.config import Config
 from jaxntp.data import TOKENS_FOLDER
-from jaxntp.errors import UserError
 from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder, write_whole
 
@@ -56,13 +55,8 @@ def changed_files(bundle: RunFolder) -> list[str]:
 
 def read_report(bundle: RunFolder) -> dict[str, Any]:
     """In today's format, whichever it was written in."""
-    report = bundle.read_json(REPORT)
-    if (version := report.get("format_version")) not in range(1, FORMAT_VERSION + 1):
-        raise UserError(
-            f"{bundle.path / REPORT} has format_version {version}; this jaxntp reads 1 to {FORMAT_VERSION}. "
-            "Upgrade jaxntp."
-        )
-    if version == 1:
+    report = bundle.read_versioned(REPORT, FORMAT_VERSION)
+    if report["format_version"] == 1:
         report.setdefault("protocol", protocols.FIRST.record())
     return report | {"format_version": FORMAT_VERSION}
 
