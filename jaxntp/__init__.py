@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxntp import bounds, hard_attention, norms
     from jaxntp.analysis.audit import audit_causality
     from jaxntp.api.bounding import bound
-    from jaxntp.api.certifying import certify, verify
+    from jaxntp.api.certifying import certify, compare, verify
     from jaxntp.api.configuring import configure
     from jaxntp.api.evaluating import evaluate
     from jaxntp.api.models import export, load
@@ -34,6 +34,7 @@ __all__ = [
     "bound",
     "bounds",
     "certify",
+    "compare",
     "configure",
     "evaluate",
     "export",
@@ -54,7 +55,7 @@ __all__ = [
 _HOMES = {
     "analysis.audit": ("audit_causality",),
     "api.bounding": ("bound",),
-    "api.certifying": ("certify", "verify"),
+    "api.certifying": ("certify", "compare", "verify"),
     "api.configuring": ("configure",),
     "api.evaluating": ("evaluate",),
     "api.models": ("export", "load"),

@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import datetime
 import logging
+import random
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+_callers_state = random.getstate()  # Importing rich draws from `random`.
+from rich.console import Console  # noqa: E402
+from rich.progress import BarColumn, Progress, TextColumn  # noqa: E402
+
+random.setstate(_callers_state)
 
 SECONDS_BETWEEN_LINES = 15
 """Where stderr is no terminal."""

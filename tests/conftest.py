@@ -8,6 +8,8 @@ from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["MPLBACKEND"] = "Agg"
+# A collective holds a thread of XLA's pool while it waits. With only one for each device, two at once can deadlock.
+os.environ["PJRT_NPROC"] = "12"
 # Tests compile many tiny programs and run each once or twice. These flags compile them five times faster.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jax").startswith("0.10."):

@@ -27,9 +27,11 @@ LAYER_KINDS = {
 }
 """B is exact for these weights, but it stands in for a bound on a whole class that is fixed before training."""
 
-_MEASURED_FLOORS = "pairs of inputs on which no normalization divides by less than it did on the sample"
+_MEASURED_FLOORS = (
+    "pairs of inputs of up to {m} rows on which no normalization divides by less than it did on the sample"
+)
 _DOMAINS = {
-    "log_sound_everywhere": "any two inputs that the embedding can give, in the Frobenius norm",
+    "log_sound_everywhere": "any two inputs of up to {m} rows that the embedding can give, in the Frobenius norm",
     "log_sound": f"{_MEASURED_FLOORS}, in the Frobenius norm",
     "log_sound_row": f"{_MEASURED_FLOORS}, in the norm of the largest row",
 }
@@ -88,7 +90,7 @@ def bound_model(
     }
     report, products = _paper_formulas(measured, sizes), []
     for key, domain in _DOMAINS.items() if "sound_lipschitz" not in measured.left_out else ():
-        total = sum(layer[key] for layer in measured.layers)
+        total, domain = sum(layer[key] for layer in measured.layers), domain.format(m=f"{text.rows.length:,}")
         products.append({"name": key.removeprefix("log_"), "kind": "certificate", "log_value": total, "domain": domain})
     layers = [paper | own for paper, own in zip(report["layers"], measured.layers, strict=True)]
     left_out = [f"Left out: {_LEFT_OUT[name]}. {reason}" for name, reason in measured.left_out.items()]

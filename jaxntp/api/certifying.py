@@ -1,78 +1,161 @@
-"""`certify` and `verify`."""
+"""`certify`, `verify` and `compare`."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+import math
 import os
 from typing import Any
 
 from etils import epath
 
 from jaxntp import hosts
-from jaxntp.analysis.certifying import bundle, issuing
-from jaxntp.api.calling import Sources, as_json, calling, sources
+from jaxntp.analysis.certifying import bundle, comparing, issuing, own_weights, verifying
+from jaxntp.api.calling import Sources, as_json, calling, sources, with_reader
+from jaxntp.api.models import Model, loaded
+from jaxntp.config import MeshConfig
 from jaxntp.config.checks import require, require_whole
 from jaxntp.runs.folder import RunFolder
+from jaxntp.runs.language_model import LanguageModel
 from jaxntp.study.report import write_after
+from jaxntp.training.mesh import build_mesh, param_shardings
 
 _log = logging.getLogger(__name__)
 _MOST_STEPS = 10**7
+_LESS_MEMORY = "Lower --length, or raise --fsdp."
 
 
 def certify(
-    run: epath.PathLike,
+    model: Model,
     data: Sources = None,
     *,
-    test_data: Sources = None,
-    step: int | None = None,
+    compress: bool = True,
     delta: float = 0.05,
+    width: float | None = None,
+    weight_limit: int | None = None,
+    length: int | None = None,
+    step: int | None = None,
     steps: int | None = None,
+    test_data: Sources = None,
+    base: epath.PathLike | None = None,
     fsdp: int = 1,
     progress: bool = False,
+    **reader: Any,
 ) -> dict[str, Any]:
-    """Compress a run's model into its `certificate/`, and prove bounds on the loss of the model decoded from there.
+    """Prove an interval for a model's loss on fresh documents, from a run's test split or from `data`.
 
-    Gives `{uniform, unigram, bounds: [{name, kind, target, value, ...}], withheld, ...}`. All the bounds hold together
-    with probability 1 - `delta`. `data` and `test_data` say where the run's text is, if it has moved. `step` chooses
-    the checkpoint, and `steps` is the length of the fine-tune.
+    Gives `{statement, uniform, unigram, bounds: [{name, kind, target, value, ...}], withheld, ...}`. All the bounds
+    hold together with probability 1 - `delta`. Scoring stops once the intervals are no wider than `width`. By token,
+    a document weighs as at most `weight_limit` tokens. `length` is the window, and `reader` is as for `evaluate`.
+
+    Unless `compress` is false, a run that is given by its folder is also compressed into its `certificate/`, by a
+    fine-tune of `steps`, for bounds from training text alone. `data`, `test_data` and `base` then only say where the
+    run's own text and frozen base are, if they have moved. Otherwise nothing is written.
     """
-    require(1e-100 <= delta < 1, f"--delta is {delta}; it must be at least 1e-100 and below 1.")
+    _check(delta, width, weight_limit, length, fsdp)
     require_whole("--steps", steps, 0, _MOST_STEPS)
-    with calling(progress):
-        folder, options = _folder(run), _options(data, test_data, fsdp)
+    settings = own_weights.Settings(float(delta), width, weight_limit and int(weight_limit))
+    with calling(progress, _LESS_MEMORY):
+        folder = RunFolder.at(model) if compress and isinstance(model, str | os.PathLike) else None
+        if folder is None or not folder.holds_run():
+            require(steps is None and base is None, "Nothing is compressed here, so leave out --steps and --base.")
+            model = _placed(model, step, fsdp, length)
+            reading = with_reader(model.run_config().data, reader)
+            require(bool(reading.test) or not test_data, "This model has no data.test, so leave out --test-data.")
+            reading = dataclasses.replace(reading, test=tuple(sources(test_data)) or reading.test)
+            text = own_weights.find_text(model, sources(data), reading)
+            return as_json(own_weights.certify(model, text, build_mesh(MeshConfig(fsdp=fsdp), model.config), settings))
         require(
             bundle.find(folder) != folder, f"{folder.path} is a certificate's bundle. Add --verify, or give the run."
         )
-        require(folder.holds_run(), f"{folder.path} is not a run. Give the --out of a `jaxntp train`.")
-        report = issuing.certify(folder, options, step=step, delta=float(delta), steps=steps)
+        trained = folder.read_config().data
+        require(
+            length is None and with_reader(trained, reader) == trained,
+            "A run is compressed for its own window and text. Leave out --length and the flags for reading, or give "
+            "--no-compress.",
+        )
+        report = issuing.certify(folder, _options(data, test_data, fsdp, base), settings, step=step, steps=steps)
         hosts.on_first(lambda: write_after(folder))
         _log.info("The bundle is in %s", folder.path / bundle.FOLDER)
     return as_json(report)
 
 
+def compare(
+    a: Model,
+    b: Model,
+    data: Sources = None,
+    *,
+    delta: float = 0.05,
+    until_decided: bool = False,
+    width: float | None = None,
+    weight_limit: int | None = None,
+    length: int | None = None,
+    clipped: bool = False,
+    fsdp: int = 1,
+    progress: bool = False,
+    **reader: Any,
+) -> dict[str, Any]:
+    """Prove an interval for the bits per byte that `b` saves over `a` on fresh documents, whatever their tokenizers.
+
+    Gives `{statement, gain, lower, upper, winner, ...}`. The winner is "A", "B", or None if that is undecided, which
+    does not mean that they are equal. Without `data`, the first run's test split is scored. Scoring stops when all
+    that `until_decided` and `width` ask for is reached. A document weighs as at most `weight_limit` bytes (8,192).
+    `clipped` adds `clipped_gain`, which takes half of `delta`.
+    """
+    _check(delta, width, weight_limit, length, fsdp)
+    limit = int(weight_limit or comparing.DEFAULT_WEIGHT_LIMIT)
+    settings = comparing.Settings(float(delta), limit, width, bool(until_decided), bool(clipped))
+    with calling(progress, _LESS_MEMORY):
+        models = [_placed(model, None, fsdp, length) for model in (a, b)]
+        reading = with_reader(next((model for model in models if model.run), models[0]).run_config().data, reader)
+        mesh = build_mesh(MeshConfig(fsdp=fsdp), models[0].config)
+        return as_json(comparing.compare(models, sources(data), reading, mesh, settings))
+
+
 def verify(
-    run: epath.PathLike, data: Sources = None, *, test_data: Sources = None, fsdp: int = 1, progress: bool = False
+    run: epath.PathLike,
+    data: Sources = None,
+    *,
+    test_data: Sources = None,
+    base: epath.PathLike | None = None,
+    fsdp: int = 1,
+    progress: bool = False,
 ) -> dict[str, Any]:
     """Recompute the figures of a run's `certificate/`, or of a copy of that, and write nothing.
 
-    Gives what `certify` does, with `verified`, `problems` and `largest_difference`.
+    Gives what `certify` does, with `verified`, `problems`, `largest_difference` and `own_weights_rescored`. The last
+    is false where the run's checkpoint is not beside the bundle, so that its scores had to be taken on trust.
     """
+    require(isinstance(run, str | os.PathLike), f"A {type(run).__name__} is not a run. Give a Run, or its folder.")
+    require_whole("--fsdp", fsdp, 1, 2**20)
     with calling(progress):
-        folder, options = _folder(run), _options(data, test_data, fsdp)
+        folder = RunFolder.at(run)
         found = bundle.find(folder)
         require(
             found is not None, f"{folder.path} holds no {bundle.SUMS}. Give a run that was certified, or its bundle."
         )
         assert found is not None
-        problems, report, largest = issuing.verify(found, options)
-    return as_json({**(report or {}), "verified": not problems, "problems": problems, "largest_difference": largest})
+        outcome = verifying.verify(found, _options(data, test_data, fsdp, base))._asdict()
+    return as_json({**(outcome.pop("recomputed") or {}), "verified": not outcome["problems"], **outcome})
 
 
-def _folder(run: epath.PathLike) -> RunFolder:
-    require(isinstance(run, str | os.PathLike), f"A {type(run).__name__} is not a run. Give a Run, or its folder.")
-    return RunFolder.at(run)
-
-
-def _options(data: Sources, test_data: Sources, fsdp: int) -> issuing.Options:
+def _check(delta: float, width: float | None, weight_limit: int | None, length: int | None, fsdp: int) -> None:
+    require(1e-100 <= delta < 1, f"--delta is {delta}; it must be at least 1e-100 and below 1.")
+    require(width is None or 0 < width < math.inf, f"--width is {width}; it must be above 0.")
+    require_whole("--weight-limit", weight_limit, 1, 2**40)
+    require_whole("--length", length, 1, 2**20)
     require_whole("--fsdp", fsdp, 1, 2**20)
-    return issuing.Options(sources(data), sources(test_data), fsdp)
+
+
+def _placed(model: Model, step: int | None, fsdp: int, length: int | None) -> LanguageModel:
+    """Over the devices, and with the window that it is scored in: by default its run's, or at most 512 tokens."""
+    model = loaded(model, step, lambda shape: param_shardings(shape, build_mesh(MeshConfig(fsdp=fsdp), shape)))
+    length = int(length or (model.context if model.run else model.run_config().data.seq_len))
+    model.config.check_length(length)
+    return dataclasses.replace(model, context=length)
+
+
+def _options(data: Sources, test_data: Sources, fsdp: int, base: epath.PathLike | None) -> issuing.Options:
+    located = base and (path if (path := RunFolder.at(base).path).exists() else base)
+    return issuing.Options(sources(data), sources(test_data), fsdp, os.fspath(located) if located else None)

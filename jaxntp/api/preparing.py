@@ -32,7 +32,7 @@ def prepare(
     require(bool(listed), "There is nothing to prepare. Give a file, a folder, a glob or a tfds: name.")
     require("://" not in str(out), f"{out} is not a local folder. Prepare on a local disk and copy the result.")
     require(tokenizer is None or vocab_size is None, "A given tokenizer has its own size. Leave out vocab_size.")
-    require_whole("vocab_size", vocab_size, 1, 2**31 - 1)
+    require_whole("vocab_size", vocab_size, 1, 2**63 - 1)
     config = calling.with_reader(DataConfig(), reader, seq_len=seq_len)
     with calling.calling(progress):
         chosen = int(vocab_size or DEFAULT_VOCAB_SIZE) if tokenizer is None else data.load_tokenizer(tokenizer)

@@ -10,6 +10,7 @@ import optax
 from etils import epath
 
 from jaxntp import hosts
+from jaxntp.analysis.certifying.own_weights import for_summary
 from jaxntp.api.calling import calling
 from jaxntp.api.runs import Run, open_run
 from jaxntp.config import Config
@@ -50,7 +51,12 @@ def train(
 
     with calling(progress, _LESS_MEMORY):
         outcome = training.train(
-            config, out, documents=documents, optimizer=optimizer, stop_after=stop_after if callbacks else None
+            config,
+            out,
+            documents=documents,
+            optimizer=optimizer,
+            certify=for_summary,
+            stop_after=stop_after if callbacks else None,
         )
         if outcome.summary is not None:
             # One host cannot run a model that lies on several.

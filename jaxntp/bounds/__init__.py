@@ -1,8 +1,9 @@
-"""Li et al.'s (2025) formulas, sound Lipschitz bounds and estimators, in float64 on the host.
+"""Li et al.'s (2025) formulas, sound Lipschitz bounds, estimators and intervals, in float64 on the host.
 
 docs/theory.md maps each numbered result to its function, and says which of them hold.
 """
 
+from jaxntp.bounds.betting import mean_interval
 from jaxntp.bounds.covering import (
     log_block_lipschitz,
     log_cover_attention,
@@ -50,6 +51,7 @@ __all__ = [
     "log_output_growth",
     "log_rate_shapes",
     "log_sound_lipschitz",
+    "mean_interval",
     "mixing_constant",
     "mlp_lipschitz",
     "rademacher_learner",

@@ -1,4 +1,4 @@
-"""Compress a run's model into one file, and prove bounds on the loss of the model decoded from it.
+"""Prove an interval for a model's loss on fresh documents; and, by compressing a run, bounds from training text alone.
 
 The exit status is 1 if --verify finds a difference, or if every certificate had to be withheld.
 """
@@ -9,9 +9,11 @@ import argparse
 from typing import Any
 
 import jaxntp
+from jaxntp.analysis.certifying import sentences
+from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
-from jaxntp.cli.flags import add_step_flag
-from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
+from jaxntp.cli.flags import add_interval_flags, add_reader_flags, add_step_flag, reader_flags
+from jaxntp.cli.output import add_json_flag, print_json, print_list, print_table, stdout
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
@@ -20,27 +22,40 @@ from jaxntp.runs.folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder; with --verify, a copy of its certificate/ will do")
-    moved: dict[str, Any] = {"action": "append", "default": [], "metavar": "SOURCE"}
-    parser.add_argument("--data", help="where the run's corpus is now; its fingerprint is checked", **moved)
-    parser.add_argument("--test-data", help="the same for a run's data.test", **moved)
-    parser.add_argument("--verify", action="store_true", help="recompute a bundle's figures, and write nothing")
-    parser.add_argument("--delta", type=float, help="the chance that any of the certificates fails (default: 0.05)")
-    parser.add_argument("--steps", type=int, help="of the fine-tune (default: half of the run's, from 50 to 2,000)")
-    parser.add_argument("--fsdp", type=int, default=1, metavar="N", help="split the weights over N devices")
+    parser.add_argument(
+        "run", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub id; with --verify, a bundle will do"
+    )
+    source: dict[str, Any] = {"action": "append", "default": [], "metavar": "SOURCE"}
+    parser.add_argument("--data", help="held-out text; for a run that is compressed, where its corpus is now", **source)
+    parser.add_argument(
+        "--no-compress", action="store_true", help="only the interval for the model's own weights; writes nothing"
+    )
+    add_interval_flags(parser, "nats", "tokens in the interval by token (default: from the training text, or 2,048)")
     add_step_flag(parser)
+    group = parser.add_argument_group("a run that is compressed")
+    group.add_argument("--steps", type=int, help="of the fine-tune (default: half of the run's, from 50 to 2,000)")
+    group.add_argument("--test-data", help="where its data.test is now", **source)
+    group.add_argument("--base", metavar="MODEL", help="where its frozen base is now")
+    group.add_argument("--verify", action="store_true", help="recompute a bundle's figures, and write nothing")
     add_json_flag(parser)
+    add_reader_flags(parser)
     add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from jaxntp import hosts
 
-    given = {name: value for name in ("step", "delta", "steps") if (value := getattr(args, name)) is not None}
-    require(not (args.verify and given), "--verify takes neither --delta nor --steps nor --step.")
+    asked = {name: getattr(args, name) for name in ("step", "delta", "steps", "width", "weight_limit", "length")}
+    asked |= reader_flags(args) | {"compress": False if args.no_compress else None}
+    given = {name: value for name, value in asked.items() if value is not None}
+    require(
+        not (args.verify and given),
+        "--verify takes neither --delta nor --steps nor any other setting: only where the text and the base are.",
+    )
     set_up_process(args, *(_configs(RunFolder.at(args.run)) if args.fsdp == 1 else ()))
     action: Any = jaxntp.verify if args.verify else jaxntp.certify
-    report = action(args.run, args.data, test_data=args.test_data, fsdp=args.fsdp, progress=True, **given)
+    places = {"test_data": args.test_data, "base": args.base}
+    report = action(args.run, args.data, **places, fsdp=args.fsdp, progress=True, **given)
     if hosts.is_first():
         (print_json if args.json else _print_verification if args.verify else _print_report)(report)
     return 0 if report["verified" if args.verify else "bounds"] else 1
@@ -61,44 +76,64 @@ def _print_verification(report: dict[str, Any]) -> None:
     _print_report(report)
     largest = report["largest_difference"]
     stdout.print(f"\nVerified: every hash matches, and no figure differs by more than {largest:.1e}.")
+    if sentences.intervals(report) and not report["own_weights_rescored"]:
+        stdout.print("The run's checkpoint is not beside the bundle, so the scores behind betting were taken on trust.")
 
 
 def _print_report(report: dict[str, Any]) -> None:
     from jaxntp.analysis.certifying.assumptions import assumptions
-    from jaxntp.study.report.page import rounded_up
 
-    model = report["compressed"]
+    stdout.print(printable(report["statement"]), style="bold")
+    print_list("Assumed", assumptions(report["bounds"]))
+    for line in (*sentences.on_halving(report), *sentences.on_change(report)):
+        stdout.print(f"\n{line}")
+    if report["bounds"]:
+        _print_bounds(report)
+    for each in report["withheld"] if report["bounds"] else ():
+        stdout.print(printable(f"{each['name']} is withheld. {each['reason']}"))
+    print_list("Notes", report["notes"])
+
+
+def _print_bounds(report: dict[str, Any]) -> None:
+    bounds, file = report["bounds"], report.get("compressed", {})
 
     def row(bound: dict[str, Any]) -> list[str]:
         errors = (
             "vacuous" if each["vacuous"] else f"{rounded_up(100 * each['value'], 1)}%"
             for each in (bound["top_1_error"], bound["top_10_error"])
         )
-        loss = rounded_up(bound["value"], 3 if bound["value"] < 100 else 0) + " vacuous" * bound["vacuous"]
-        return [bound["name"], bound["target"], loss, *errors]
+        lower = rounded_down(bound["lower"], 3) if "lower" in bound else ""
+        upper = rounded_up(bound["value"], 3 if bound["value"] < 100 else 0)
+        return [sentences.label(bound), lower, upper, *errors]
 
-    stdout.print(
-        f"{model['parameters']:,} parameters in {model['bytes']:,} bytes, "
-        f"{8 * model['bytes'] / model['parameters']:.2f} bits each. Losses are nats per token. "
-        f"With probability at least 1 - {report['delta']:g}, all of these upper bounds hold:"
-    )
-    print_table(("certificate", "target", "loss", "top-1 error", "top-10 error"), map(row, report["bounds"]))
+    stdout.print(f"\nAll of these hold together at 1 - {report['delta']:g}. Losses are nats per token.")
+    for target in sorted({each["target"] for each in bounds}):
+        rows = [row(each) for each in bounds if each["target"] == target]
+        print_table((target, "loss from", "up to", "top-1 error", "top-10 error"), rows)
     measured = {
-        "guessing": min([report["uniform"], *(each["guessing"] for each in report["bounds"])]),
-        "unigram model, test split": report["unigram"],
-        "the run's own weights, test split": report["test_loss"],
-        "compressed model, test split": model["test_loss"],
-        "compressed model, training split": model["train_loss"],
+        "guessing": min([report["uniform"], *(each["guessing"] for each in bounds)]),
+        "unigram model, test text": report["unigram"],
+        "own weights, test text": report["test_loss"],
+        "compressed model, test text": file.get("test_loss"),
+        "compressed model, training text": file.get("train_loss"),
+        "base model, training text": file.get("base", {}).get("train_loss"),
     }
     print_table(("measured", "loss"), [(name, f"{loss:.3f}") for name, loss in measured.items() if loss is not None])
-    for each in report["bounds"]:
-        terms, unit = each["terms"], "documents" if each["target"] == "fresh_documents" else "tokens"
-        stdout.print(
-            f"{each['name']}: {terms['empirical']:.3f} measured + {terms['gap']:.3f}, from {each['samples']:,} {unit}, "
-            f"K = {each['bits']:,.0f} bits, alpha = {each['smoothing']:g}, delta = {each['delta']:.3g}"
-        )
-    for each in report["withheld"]:
-        stdout.print(printable(f"{each['name']} is withheld. {each['reason']}"))
-    for title, lines in (("Assumed", assumptions(report["bounds"])), ("Notes", report["notes"])):
-        stdout.print(f"\n{title}:", style="bold")
-        stdout.print(printable("\n".join(f"- {line}" for line in lines)))
+    if file and "base" not in file:
+        bits = 8 * file["bytes"] / file["parameters"]
+        stdout.print(f"Compressed: {file['parameters']:,} parameters in {file['bytes']:,} bytes, {bits:.2f} bits each.")
+    for each in bounds:
+        stdout.print(_terms(each) + (f"; {words}" if (words := sentences.verdict(each, report["unigram"])) else ""))
+
+
+def _terms(bound: dict[str, Any]) -> str:
+    terms, unit = bound["terms"], "documents" if bound["target"] == "fresh_documents" else "tokens"
+    parts = [
+        f"{terms['empirical']:.3f} measured + {terms['gap']:.3f}",
+        f"from {bound['samples']:,} {unit}",
+        f"{bound['capped']:,} capped" if "capped" in bound else f"alpha = {bound['smoothing']:g}",
+    ]
+    if "weight_limit" in bound:
+        parts.append(f"L = {bound['weight_limit']:,} with {bound['share_past_limit']:.1%} of the tokens past it")
+    parts += [f"K = {bound['bits']:,.0f} bits"] * bool(bound["bits"])
+    return f"{sentences.label(bound)}: {', '.join(parts)}, delta = {bound['delta']:.3g}"

@@ -14,6 +14,14 @@ def add_step_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=int, metavar="N", help="the run's checkpoint to use (default: the newest)")
 
 
+def add_interval_flags(parser: argparse.ArgumentParser, unit: str, limit: str) -> None:
+    parser.add_argument("--delta", type=float, help="the chance that anything proved is false (default: 0.05)")
+    parser.add_argument("--width", type=float, help=f"stop scoring once the interval is this narrow, in {unit}")
+    parser.add_argument("--weight-limit", type=int, metavar="L", help=f"a document weighs as at most L {limit}")
+    parser.add_argument("--length", type=int, metavar="TOKENS", help="the window (default: the run's, or 512)")
+    parser.add_argument("--fsdp", type=int, default=1, metavar="N", help="split the weights over N devices")
+
+
 def add_data_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", action="append", metavar="SOURCE", help="the same as data.train; may be repeated")
 

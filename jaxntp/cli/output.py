@@ -11,6 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from jaxntp.progress import printable
+
 # Markup and emoji codes are off so that users' text, such as a path with brackets, prints as it is.
 stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -21,6 +23,12 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 def print_json(result: Any) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def print_list(title: str, lines: Sequence[str]) -> None:
+    if lines:
+        stdout.print(f"\n{title}:", style="bold")
+        stdout.print(printable("\n".join(f"- {line}" for line in lines)))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import jaxntp
+from jaxntp.analysis.certifying import sentences
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.flags import add_data_flag, data_override
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
@@ -66,6 +67,9 @@ def _print_summary(summary: dict[str, Any]) -> None:
             ("unigram model, test", f"{summary['unigram_loss']:.4f}", f"{summary['test_tokens']:,}"),
         ],
     )
+    if proved := summary.get("certificate"):
+        lines = [sentences.statement(proved, summary["unigram_loss"]), *sentences.on_halving(proved)]
+        stdout.print(printable(" ".join(lines)), end="\n\n")
     if "norms" in summary:
         _print_norms(summary["norms"])
 

@@ -37,6 +37,8 @@ class DataConfig:
     """`pack` fills rows with documents that cannot see each other; `truncate` keeps the start of one document a row."""
     test_share: float = 0.07
     """The share of the documents that is held out when `test` is empty."""
+    split: Literal["document", "cluster"] = "document"
+    """`cluster` keeps near-copies on one side of the split, and has certificates count each cluster of them once."""
     format: Format = "auto"
     """How files are read. `auto` goes by the extension; `json` is JSON Lines or one array of objects."""
     field: str = "text"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from jaxntp.config.checks import require, require_positive
+from jaxntp.config.checks import require, require_positive, require_whole
 
 DEFAULT_STEPS = 1000
 
@@ -37,9 +37,13 @@ class TrainConfig:
     clip_norm: float | None = 1.0
     """Largest global norm of a gradient. Null: no clipping."""
     seed: int = 0
-    """Seeds the initial weights and the order of rows."""
+    """Seeds the initial weights, the directions of a change, and the order of rows."""
     init_from: str | None = None
     """A run, Hugging Face folder or hub id that gives the architecture, the tokenizer and the starting weights."""
+    rank: int | None = None
+    """Freeze `init_from`, and train a change of this rank to each matrix of its layers. Unset: train all weights."""
+    subspace: int | None = None
+    """Freeze `init_from`, and train only this many coefficients, of directions in its layers that `seed` gives."""
     track_norms: bool = True
     """Record the weights' norms, the largest attention logits and the Lipschitz product at every step."""
     eval_every: int = 250
@@ -57,19 +61,29 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         positive = ("steps", "epochs", "batch_size", "microbatch_size", "learning_rate", "eps", "clip_norm")
-        require_positive("train", self, *positive, "eval_rows", "log_every")
+        require_positive("train", self, *positive, "eval_rows", "log_every", "rank", "subspace")
         cadence = ("eval_every", "save_every", "save_minutes", "keep_checkpoints")
         require_positive("train", self, *cadence, "warmup_steps", "weight_decay", or_zero=True)
         for name, value in (("beta1", self.beta1), ("beta2", self.beta2)):
             require(0 <= value < 1, f"train.{name} is {value}; it must be at least 0 and below 1.")
         ratio = self.final_rate_ratio
         require(0 <= ratio <= 1, f"train.final_rate_ratio is {ratio}; it must be from 0 to 1.")
+        require(not (self.rank and self.subspace), "Give train.rank or train.subspace, not both.")
+        require(
+            self.init_from is not None or not self.freezes_base,
+            "train.rank and train.subspace change a frozen model. Name it with train.init_from.",
+        )
+        require_whole("train.subspace", self.subspace, 1, 2**16)
         require(0 <= self.seed < 2**31, f"train.seed is {self.seed}; it must be from 0 to {2**31 - 1}.")
         require(
             self.batch_size % (self.microbatch_size or 1) == 0,
             f"train.batch_size ({self.batch_size}) is not a multiple of train.microbatch_size "
             f"({self.microbatch_size}). Change one of them.",
         )
+
+    @property
+    def freezes_base(self) -> bool:
+        return bool(self.rank or self.subspace)
 
     def row_limit(self, rows: int) -> int | None:
         """How many rows `epochs` passes over a table of `rows` show in all."""

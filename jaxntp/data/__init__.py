@@ -2,11 +2,12 @@
 
 from jaxntp.data.batches import training_batches
 from jaxntp.data.corpus import TOKENS_FOLDER, Corpus, absolute_sources, open_corpus
+from jaxntp.data.near_copies import have_near_copies
 from jaxntp.data.rows import Rows, scoring_rows, training_rows
-from jaxntp.data.run_corpus import documents_to_score, reopen_corpus
+from jaxntp.data.run_corpus import documents_to_score, reopen_corpus, trained_on, trained_on_files
 from jaxntp.data.statistics import describe_documents, describe_packings, text_bytes, unigram_loss
 from jaxntp.data.store.format import Documents, Store
-from jaxntp.data.store.preparing import prepare
+from jaxntp.data.store.preparing import open_store, prepare, prepared_store
 from jaxntp.data.tokenizers.kinds import SPACE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from jaxntp.data.tokenizers.loading import SETTINGS_FILES, load_tokenizer
 from jaxntp.data.tokenizers.training import LARGEST_VOCABULARY
@@ -27,12 +28,17 @@ __all__ = [
     "describe_documents",
     "describe_packings",
     "documents_to_score",
+    "have_near_copies",
     "load_tokenizer",
     "open_corpus",
+    "open_store",
     "prepare",
+    "prepared_store",
     "reopen_corpus",
     "scoring_rows",
     "text_bytes",
+    "trained_on",
+    "trained_on_files",
     "training_batches",
     "training_rows",
     "unigram_loss",

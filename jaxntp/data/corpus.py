@@ -42,6 +42,7 @@ class Corpus:
         self.tokenizer, self.from_strings = tokenizer, from_strings
         self._config = absolute_sources(config)
         self._stores = {"train": store} | ({"test": test_store} if test_store else {})
+        self.test_store = test_store or store
         self._splits = split(store, test_store, tokenizer, config, text_name(config.train, from_strings))
         self.train, self.test = self._splits.train, self._splits.test
         self.fingerprint = digest_of([store.fingerprint, test_store.fingerprint]) if test_store else store.fingerprint
@@ -73,6 +74,7 @@ class Corpus:
             "splits": {
                 name: describe_documents(getattr(self._splits, name)) for name in ("train", "test", "tokenizer")
             },
+            **({"split": config.split} if config.split != "document" else {}),
             "overlap": self._splits.overlap,
             "packing": config.packing,
             **describe_packings(self.train, config.seq_len)[config.packing],

@@ -138,7 +138,11 @@ def documents_to_score(
     run = epath.Path(run_folder)
     record, name = read_versioned(run / RECORD_FILE), ", ".join(sources)
     if store.text_fingerprint != record["stores"]["train"]["text_fingerprint"]:
-        _warn_of_training_documents(store, record, tokenizer, name)
+        hashes = np.concatenate([store.documents.hashes, store.cut_files])
+        if count := trained_on(run, hashes, store.text_fingerprint).sum():
+            _log.warning(
+                "%s overlaps this run's training text. Documents in both, scored all the same: %d", name, count
+            )
         return store.documents
     _log.info("%s is the corpus that this run was trained on, so its test split is scored", name)
     if "test" not in record["stores"]:
@@ -147,18 +151,32 @@ def documents_to_score(
     return _found_store(run, record, "test", config.test, as_trained, tokenizer).documents
 
 
-def _warn_of_training_documents(store: Store, record: dict[str, Any], tokenizer: Tokenizer, name: str) -> None:
-    """Only if the training tokens are at hand: a pretraining corpus is not read again for this."""
-    if store.text_fingerprint == record["stores"].get("test", {}).get("text_fingerprint"):
-        return
-    if trained := _store_at_hand(record, "train", tokenizer):
-        first, last = (int(bound, 16) for bound in record["splits"]["train"]["hashes"])
-        hashes = np.concatenate([store.documents.hashes, store.cut_files])
-        seen = among(hashes, trained.documents.hashes) & (hashes >= first) & (hashes <= last)
-        if count := (seen | among(hashes, trained.cut_files)).sum():
-            _log.warning(
-                "%s overlaps this run's training text. Documents in both, scored all the same: %d", name, count
-            )
+def trained_on(run: epath.Path, hashes: np.ndarray, text_fingerprint: str, split: str = "document") -> np.ndarray:
+    """True for each of a text's documents, as `data.split` hashes them, that the run may well have trained on.
+
+    Another text than the run's is compared only if the run's tokens are at hand: a corpus is not read again for this.
+    """
+    record = read_versioned(run / RECORD_FILE)
+    stores, own_split = record["stores"], record.get("split", "document")
+    first, last = (np.uint64(int(bound, 16)) for bound in record["splits"]["train"]["hashes"])
+    inside = (hashes >= first) & (hashes <= last)
+    if text_fingerprint == stores["train"]["text_fingerprint"]:
+        return inside | (own_split != split)
+    if text_fingerprint != stores.get("test", {}).get("text_fingerprint") and (
+        trained := _store_at_hand(record, "train", load_tokenizer(run))
+    ):
+        inside |= own_split != "document"
+        return (among(hashes, trained.documents.hashes) & inside) | among(hashes, trained.cut_files)
+    return np.zeros(len(hashes), bool)
+
+
+def trained_on_files(run: epath.Path, store: Store) -> bool:
+    """Whether the run is known to have trained on the store's files cut into other documents, which hashes miss."""
+    trained = _store_at_hand(read_versioned(run / RECORD_FILE), "train", load_tokenizer(run))
+    if trained is None or trained.text_fingerprint == store.text_fingerprint:
+        return False
+    same_field = trained.manifest["reader"]["field"] == store.manifest["reader"]["field"]
+    return same_field and trained.manifest.get("content_digest", "") == store.manifest.get("content_digest")
 
 
 def _store_at_hand(record: dict[str, Any], name: str, tokenizer: Tokenizer) -> Store | None:

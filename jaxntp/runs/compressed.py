@@ -116,11 +116,11 @@ def encode(model: Compressed) -> bytes:
     tables, coder, checksum = [], entropy_coder().queue.RangeEncoder(), 0
     for part in (part for tensor in tensors for part in tensor if part.levels.size):
         for levels, step in zip(part.levels.astype(np.int32), part.steps, strict=True):
-            shares = (np.bincount(np.abs(levels).ravel()) / levels.size).astype("<f2")
+            shares = level_shares(levels)
             tables.append(bytes([len(shares) - 1]))
             if len(shares) > 1:
                 tables.append(step.astype("<f2").tobytes() + shares.tobytes())
-                coder.encode(levels.ravel() + np.int32(len(shares) - 1), _distribution(shares))
+                coder.encode(levels.ravel() + np.int32(len(shares) - 1), level_distribution(shares))
                 checksum = zlib.crc32(levels.astype(np.int8).tobytes(), checksum)
     lead = _MAGIC + bytes([_VERSION]) + len(header).to_bytes(2, "little")
     return b"".join(
@@ -173,14 +173,19 @@ def _read(file: io.BytesIO, stream: ModuleType) -> Compressed:
     recorded, checksum = int.from_bytes(file.read(4), "little"), 0
     coder = stream.queue.RangeDecoder(np.frombuffer(file.read(), "<u4").astype(np.uint32))
     for levels, shares in coded:
-        levels[:] = coder.decode(_distribution(shares), levels.size).reshape(levels.shape) - (len(shares) - 1)
+        levels[:] = coder.decode(level_distribution(shares), levels.size).reshape(levels.shape) - (len(shares) - 1)
         checksum = zlib.crc32(levels.tobytes(), checksum)
     if checksum != recorded:
         raise ValueError("the levels do not match their checksum")
     return Compressed(config, settings["context"], tensors)
 
 
-def _distribution(shares: np.ndarray) -> Any:
+def level_shares(levels: np.ndarray) -> np.ndarray:
+    """Of each magnitude from 0 to the largest, M."""
+    return (np.bincount(np.abs(levels).ravel()) / levels.size).astype("<f2")
+
+
+def level_distribution(shares: np.ndarray) -> Any:
     """Over the levels from -M to M. The coder gives a share that was rounded to 0 its least probability."""
     halves = shares[1:].astype(np.float64) / 2
     return entropy_coder().model.Categorical(np.concatenate([halves[::-1], shares[:1], halves]), perfect=False)

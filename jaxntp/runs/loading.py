@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 from etils import epath
@@ -14,7 +15,7 @@ from jaxntp.config.checks import require, require_whole
 from jaxntp.data import hub, load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params, param_shapes
-from jaxntp.runs import compressed
+from jaxntp.runs import compressed, compressed_change
 from jaxntp.runs.folder import RunFolder, is_remote
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.pretrained import Placement, hub_files, read_pretrained
@@ -66,6 +67,34 @@ def _load_run(run: RunFolder, placement: Placement, asked: int | None) -> Langua
 
 def _load_compressed(bundle: RunFolder, placement: Placement) -> LanguageModel:
     file = bundle.path / compressed.NAME
-    model = compressed.decode(file.read_bytes(), os.fspath(file))
-    params = jax.device_put(model.params(), placement(model.config))
-    return LanguageModel(model.config, params, load_tokenizer(os.fspath(bundle.path)), model.context, bundle)
+    content, base = file.read_bytes(), None
+    if compressed_change.holds_change(content):
+        base = load_base(bundle.read_config().train.init_from, placement)
+    config, context, params = decoded(content, base, placement, os.fspath(file))
+    return LanguageModel(config, params, load_tokenizer(os.fspath(bundle.path)), context, bundle)
+
+
+class Base(NamedTuple):
+    """The frozen model under a change."""
+
+    model: LanguageModel
+    sha256: str
+
+
+def load_base(name: str | None, placement: Placement) -> Base:
+    try:
+        model = load_sharded(str(name), placement)
+    except UserError as error:
+        raise UserError(f"This fine-tune is a change to {name}, which is needed and cannot be read. {error}") from None
+    return Base(model, compressed_change.weights_digest(model.params))
+
+
+def decoded(
+    content: bytes, base: Base | None, placement: Placement, source: str = compressed.NAME
+) -> tuple[ModelConfig, int, Params]:
+    """The shape, window and weights that a compressed file stands for: a whole model, or a change to `base`."""
+    if base is None:
+        model = compressed.decode(content, source)
+        return model.config, model.context, jax.device_put(model.params(), placement(model.config))
+    coded = compressed_change.decode(content, *base, source)
+    return base.model.config, coded.context, coded.params(base.model.params)

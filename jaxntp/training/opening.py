@@ -17,6 +17,7 @@ from jaxntp.batch import Batch
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
+from jaxntp.model.changes import Change
 from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.execution import Execution
 from jaxntp.runs import checkpoints
@@ -30,7 +31,7 @@ from jaxntp.training.attention import training_execution, write_record
 from jaxntp.training.hardware import check_batch, choose_microbatch, require_room
 from jaxntp.training.inputs import Inputs
 from jaxntp.training.mesh import build_mesh, host_rows, param_shardings, place_batch
-from jaxntp.training.optimizer import Optimizer
+from jaxntp.training.optimizer import ChangeState, Optimizer
 from jaxntp.training.optimizer_record import describe_optimizer, require_same_optimizer, write_optimizer
 from jaxntp.training.step import TrainState, abstract_state, init_state, make_step
 from jaxntp.training.tracking import Metrics
@@ -61,15 +62,17 @@ def opened(
     config: Config, out: epath.PathLike, documents: Iterable[str] | None = None, optimizer: Optimizer = None
 ) -> Iterator[OpenRun]:
     """Hold the run in `out`, at its newest checkpoint if it has one. A start that is refused leaves nothing behind."""
-    run = RunFolder.at(out)
-    hosts.together(lambda: require_room(config, adam=optimizer is None))
+    run, adam = RunFolder.at(out), optimizer is None and not config.train.freezes_base
+    hosts.together(lambda: require_room(config, adam=adam))
     hosts.on_first(run.require_ours)
     with contextlib.ExitStack() as held:
         confirm_lock = hosts.on_first(lambda: held.enter_context(sole_writer(run.path)))
         stored = _stored_config(run)
         inputs, mesh, start = _agreed_inputs(config, run, stored, documents)
         config, rows = inputs.config, inputs.rows
-        hosts.together(lambda: require_room(config, adam=optimizer is None))
+        hosts.together(lambda: require_room(config, adam=adam))
+        if change := Change.of(config.model, config.train):
+            _log.info("%s stays frozen under a change of %s coefficients", config.train.init_from, f"{change.size:,}")
         if config.train.track_norms:
             require_covered(Proof.NORMS, config.model)
         described = hosts.together(lambda: describe_optimizer(optimizer, config.model))
@@ -186,8 +189,11 @@ def _write_start(
 
 
 def _items(state: TrainState) -> checkpoints.Items:
-    """The weights stand alone, so that loading a model reads nothing else."""
-    return {"params": state.params, "training": {name: getattr(state, name) for name in state._fields[1:]}}
+    """The weights stand alone, and so does a change, so that loading either reads nothing else."""
+    items = {"params": state.params, "training": {name: getattr(state, name) for name in state._fields[1:]}}
+    if isinstance(state.optimizer, ChangeState):
+        items["change"] = {"coefficients": state.optimizer.coefficients}
+    return items
 
 
 def _restored_state(run: RunFolder, target: TrainState, config: Config) -> TrainState | None:

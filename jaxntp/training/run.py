@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from etils import epath
+from jax.sharding import Mesh
 
 from jaxntp import data, hosts, progress
 from jaxntp.config import Config
@@ -28,6 +29,8 @@ from jaxntp.training.summary import summarize
 _log = logging.getLogger(__name__)
 _LONG_EVALUATION = 250
 """In batches of test text. A preemption during a last evaluation this long should not cost any training."""
+
+Certifier = Callable[[LanguageModel, Config, data.Corpus, Mesh], dict[str, Any]]
 
 
 class Outcome(NamedTuple):
@@ -51,11 +54,13 @@ def train(
     *,
     documents: Iterable[str] | None = None,
     optimizer: Optimizer = None,
+    certify: Certifier | None = None,
     stop_after: Callable[[Row], bool] | None = None,
 ) -> Outcome:
     """Train `config` in the folder `out`, from its newest checkpoint if it already holds this run.
 
     `stop_after` is given each row of `metrics.jsonl`, and the run is saved and stops at the first that it accepts.
+    `certify` gives the summary's `certificate`.
     """
     with opened(config, out, documents, optimizer) as run, catching_stop_signals() as signals:
         config, corpus, _ = run.inputs
@@ -84,8 +89,9 @@ def train(
         )
         run.wait()
         step = int(state.step)
-        summary = _finish(run, speed, trained=step > first_step) if step == settings.steps else None
-    model = LanguageModel(config.model, state.params, corpus.tokenizer, config.data.seq_len, run.folder, step)
+        model = LanguageModel(config.model, state.params, corpus.tokenizer, config.data.seq_len, run.folder, step)
+        del state  # and with it the optimizer's memory
+        summary = _finish(run, model, certify, speed, trained=step > first_step) if step == settings.steps else None
     return Outcome(model, summary, next((each[0] for each in hosts.gather(signals) if each), None))
 
 
@@ -107,14 +113,18 @@ def _comment(row: Row, steps: int, tokens_per_second: float | None) -> None:
         _log.info("step %d: train loss %.4f, test loss %.4f", step, row["eval/train_loss"], row["eval/test_loss"])
 
 
-def _finish(run: OpenRun, speed: float | None, *, trained: bool) -> dict[str, Any]:
-    def sum_up() -> dict[str, Any]:
-        if trained or not run.folder.is_finished():
-            summary = summarize(run.folder, run.inputs, run.execution, run.microbatch, speed)
-            run.folder.write_json("summary.json", summary)
-        return run.folder.read_json("summary.json")
-
-    return hosts.from_first(sum_up)
+def _finish(
+    run: OpenRun, model: LanguageModel, certify: Certifier | None, speed: float | None, *, trained: bool
+) -> dict[str, Any]:
+    if trained or not hosts.from_first(run.folder.is_finished):
+        (config, corpus, _), mesh = run.inputs, run.execution.mesh
+        proved = {"certificate": certify(model, config, corpus, mesh)} if certify and mesh else {}
+        hosts.on_first(
+            lambda: run.folder.write_json(
+                "summary.json", summarize(run.folder, run.inputs, run.execution, run.microbatch, speed) | proved
+            )
+        )
+    return hosts.from_first(lambda: run.folder.read_json("summary.json"))
 
 
 def _split_scorer(inputs: Inputs, execution: Execution) -> Callable[[TrainState, bool], Row]:

@@ -29,7 +29,7 @@ def load_instead(monkeypatch, tiny_run):
     model = jaxntp.load(tiny_run)
 
     def replace(**fields):
-        monkeypatch.setattr("jaxntp.runs.loading.load", lambda _: dataclasses.replace(model, **fields))
+        monkeypatch.setattr("jaxntp.api.models.load_sharded", lambda *_: dataclasses.replace(model, **fields))
 
     replace.model = model
     return replace

@@ -12,8 +12,8 @@ from scipy import special
 
 import jaxntp
 from jaxntp import data
-from jaxntp.analysis.audit import Audit
-from jaxntp.analysis.certifying import assumptions
+from jaxntp.analysis.audit import Audit, Leak
+from jaxntp.analysis.certifying import assumptions, issuing, seen
 from jaxntp.analysis.certifying.protocols import FIRST
 from jaxntp.cli.main import main
 from jaxntp.config.loading import load_config
@@ -82,9 +82,12 @@ def test_the_report_names_targets_shares_delta_and_repeats_the_runs_own_figures(
         ("token", "certificate", "training_contexts"),
         ("freedman", "certificate", "training_contexts"),
         ("held_out", "certificate", "fresh_documents"),
+        *[("betting", "certificate", "fresh_documents")] * 2,
     ]
     parts = [part for each in report["bounds"] for part in (each, each["top_1_error"], each["top_10_error"])]
-    assert sum(part["delta"] for part in parts) == pytest.approx(0.05)
+    lower_sides, for_changes = 2 * 0.05 / 12, 4 * 0.05 / 64
+    assert sum(part["delta"] for part in parts) + lower_sides + for_changes == pytest.approx(0.05)
+    assert all(each.keys() >= report["bounds"][0].keys() for each in report["bounds"])
     assert (report["uniform"], report["unigram"]) == pytest.approx((math.log(258), summary["unigram_loss"]))
     assert report["test_loss"] == pytest.approx(summary["test_loss"], rel=1e-5)
     assert any("weak" in note for note in report["notes"])
@@ -105,7 +108,7 @@ def test_a_copied_bundle_verifies_on_a_moved_and_reordered_corpus_but_on_no_othe
 
 def test_any_changed_byte_of_any_file_fails_verification(command, bundle):
     rng, files = np.random.default_rng(0), sorted(file for file in bundle.iterdir() if file.name != ".gitattributes")
-    assert len(files) == 6
+    assert len(files) == 7
     for file in files:
         content = file.read_bytes()
         for place in (0, len(content) - 1, *rng.integers(len(content), size=6)):
@@ -129,6 +132,25 @@ def test_a_forged_value_or_grid_fails_even_with_fresh_hashes(command, bundle):
     ]
 
 
+def test_forged_scores_fail_against_the_checkpoint_and_a_forged_interval_against_the_scores(certified, tmp_path):
+    run = shutil.copytree(certified[0], tmp_path / "run")
+    assert jaxntp.verify(run)["own_weights_rescored"]
+    scores = np.fromfile(run / "certificate/scores.bin").reshape(-1, 3)
+    (scores * [0.9, 1, 1]).tofile(run / "certificate/scores.bin")
+    rehash(run / "certificate")
+    first, *others = jaxntp.verify(run)["problems"]
+    assert "not what the run's weights of step 12 score" in first
+    assert {"bounds.betting.document.value", "bounds.betting.token.lower"} <= {each.split()[0] for each in others}
+
+
+def test_a_failed_audit_withholds_every_certificate(command, bundle, monkeypatch, certified, tmp_path):
+    run, weights = shutil.copytree(certified[0], tmp_path / "run"), (bundle / "weights.bin").read_bytes()
+    monkeypatch.setattr(issuing, "compress", lambda *_, **__: (weights, []))
+    monkeypatch.setattr(issuing.Scorer, "audit", lambda *_: Audit(Leak(0, 1), 1, 0, 1))
+    status, out, _ = command("certify", run, "--json")
+    assert status == 1 and ["audit failed" in each["reason"] for each in json.loads(out)["withheld"]] == [True] * 5
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -138,7 +160,11 @@ def test_a_forged_value_or_grid_fails_even_with_fresh_hashes(command, bundle):
         (["{run}", "--verify", "--delta", "0.1"], "neither"),
         (["{run}", "--test-data", "x"], "no data.test"),
         (["{run}/certificate"], "Add --verify"),
-        (["{run}/checkpoints"], "not a run"),
+        (["{run}/checkpoints"], "not a folder that holds a run"),
+        (["{run}", "--width", "0"], "--width"),
+        (["{run}", "--length", "8"], "--no-compress"),
+        (["{run}", "--no-compress", "--steps", "5"], "--steps"),
+        (["{run}", "--base", "x"], "no frozen base"),
         (["{run}/checkpoints", "--verify"], "no SHA256SUMS"),
     ],
 )
@@ -150,10 +176,7 @@ def test_a_mistake_is_named(command, certified, words, message):
 def standings(*settings):
     config = load_config(None, list(map(str, settings)))
     corpus = data.open_corpus(config.data, vocab_size=300)
-    saw = assumptions.start_saw_test(config, corpus)
-    return assumptions.standings(
-        FIRST, config, corpus.record(), Audit(None, 0, 0, 1), test_documents=1, start_saw_test=saw
-    )
+    return assumptions.standings(FIRST, config, corpus.record(), seen.of_start(config, corpus), test_documents=1)
 
 
 def withheld(found):
@@ -165,7 +188,7 @@ def test_pieces_of_one_file_lose_only_the_certificates_that_need_independence(tm
     found = withheld(standings(f"data.train={tmp_path}/play.txt"))
     assert found.keys() == {"document", "held_out"} and all("pieces" in reason for reason in found.values())
     declared = standings(f"data.train={tmp_path}/play.txt", "data.documents=line")
-    assert not withheld(declared) and "data.documents" in " ".join(declared["document"].assumptions)
+    assert not withheld(declared) and "lines or paragraphs" in " ".join(declared["document"].assumptions)
 
 
 def test_a_tokenizer_that_saw_the_test_text_voids_held_out_and_an_unknown_one_is_assumed_clean(tiny_settings, tmp_path):

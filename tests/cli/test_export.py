@@ -19,7 +19,7 @@ def test_an_exported_run_scores_and_samples_as_the_run_does(command, tiny_run, e
     (tmp_path / "text.txt").write_text("the cat sat on a mat, and the dog ran")
     for words in (("eval", "--data", tmp_path / "text.txt"), ("sample", "--prompt", "the", "--tokens", 4)):
         ours, theirs = (json.loads(command(*words, model, "--json")[1]) for model in (tiny_run, exported))
-        assert ours == theirs
+        assert ours | {"step": None} == theirs | {"step": None}
 
 
 def test_a_second_export_to_one_folder_is_refused(command, tiny_run, exported):

@@ -123,15 +123,16 @@ sys.exit(main(["prepare", {source!r}, "--out", {str(out)!r}]))
 def test_two_at_once_into_one_cache_write_it_once(source, tmp_path):
     script = f"""
 import logging, pathlib, time
-from jaxntp import config, data
+from jaxntp import config, data, progress
 waiting = pathlib.Path({str(tmp_path / "waiting")!r})
 logging.basicConfig(level=logging.INFO, handlers=[logging.FileHandler(waiting, delay=True)])
-def hold_until_the_other_waits(stage, done, total):
+def hold_until_the_other_waits(stage, done, total, note=None):
     if stage == "tokenizing":
         print("writing")
         for _ in range(6000):
             time.sleep(0 if waiting.exists() else 0.01)
-corpus = data.open_corpus(config.DataConfig(train=({source!r},)), vocab_size=300, progress=hold_until_the_other_waits)
+progress.report = hold_until_the_other_waits
+corpus = data.open_corpus(config.DataConfig(train=({source!r},)), vocab_size=300)
 print(corpus.fingerprint, corpus.train.tokens)
 """
     processes = [python(script, JAXNTP_CACHE=str(tmp_path / "cache")) for _ in range(2)]

@@ -173,7 +173,7 @@ def test_a_run_with_a_test_source_is_scored_on_that_when_given_its_training_text
 
 def test_a_prepared_corpus_is_its_text_and_refuses_another_tokenizer(run, tmp_path):
     _, config, corpus = run
-    preparing.prepare(config.train, tmp_path / "store", config, 300, None)
+    preparing.prepare(config.train, tmp_path / "store", config, 300)
     assert contents(corpus_of(tmp_path / "store", fraction=0.5)) == contents(corpus)
     with pytest.raises(UserError, match=r"store was prepared with another tokenizer \(sentencepiece.*\(bytes"):
         documents_to_score([str(tmp_path / "store")], load_tokenizer("bytes"), config)
@@ -184,7 +184,7 @@ def test_a_prepared_corpus_is_its_text_and_refuses_another_tokenizer(run, tmp_pa
 
 def test_a_newer_format_is_refused_by_name(run, tmp_path):
     folder, config, _ = run
-    preparing.prepare(config.train, tmp_path / "store", config, 300, None)
+    preparing.prepare(config.train, tmp_path / "store", config, 300)
     for path in (folder / "data.json", tmp_path / "store" / "corpus.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     with pytest.raises(UserError, match=r"data\.json has format_version 2"):

@@ -26,7 +26,7 @@ def files_limited_to(size):
 
 def test_prepare_names_its_folder_leaves_nothing_and_works_once_there_is_room(tmp_path, jsonl, prose):
     out = tmp_path / "store"
-    arguments = [jsonl(prose(300))], out, DataConfig(), load_tokenizer("bytes"), None
+    arguments = [jsonl(prose(300))], out, DataConfig(), load_tokenizer("bytes")
     with pytest.raises(UserError, match=re.escape(str(out)) + TOO_LARGE), files_limited_to(4096):
         prepare(*arguments)
     assert not out.exists()
@@ -55,7 +55,7 @@ def test_a_failed_save_names_its_file_and_keeps_the_last_one(limit, name, tmp_pa
 def test_a_folder_that_cannot_be_made_is_named(jsonl, tmp_path):
     source = jsonl(["one"])
     with pytest.raises(UserError, match=r"corpus\.jsonl/store could not be written .*Check the path"):
-        prepare([source], tmp_path / "corpus.jsonl/store", DataConfig(), 300, None)
+        prepare([source], tmp_path / "corpus.jsonl/store", DataConfig(), 300)
 
 
 def test_a_source_that_cannot_be_read_is_no_failed_write(tmp_path):

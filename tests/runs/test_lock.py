@@ -62,7 +62,7 @@ def test_preparing_waits_for_a_live_writer_and_goes_on_when_it_is_killed(holding
     (out := tmp_path / "store").mkdir()
     with holding(out / ".jaxntp-lock") as holder:
         threading.Timer(1.5, holder.kill).start()
-        assert len(prepare([str(text)], out, DataConfig(), load_tokenizer("bytes"), None).documents) == 1
+        assert len(prepare([str(text)], out, DataConfig(), load_tokenizer("bytes")).documents) == 1
         assert holder.poll() is not None
 
 

@@ -119,7 +119,7 @@ def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_
     sent = [each for each in operations(program.as_text()) if each.communicated]
     head = 256 * 32 * 4
     assert 2 * head <= sum(each.times * each.communicated for each in sent if "/loss/" in each.source) < 2.1 * head
-    assert [each.times for each in sent if each.source.endswith("reduce_max")] == [1]
+    assert [each.times for each in sent if "reduce_max" in each.source] == [1]
 
 
 def test_an_untracked_step_takes_the_same_steps_and_never_reads_the_largest_logit(three_steps, random_batch):

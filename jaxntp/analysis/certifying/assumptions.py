@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxntp import data
-from jaxntp.analysis.audit import Audit
 from jaxntp.analysis.certifying.protocols import Protocol
+from jaxntp.analysis.certifying.seen import lineage
 from jaxntp.config import Config
-from jaxntp.runs.folder import RunFolder
+from jaxntp.runs.language_model import LanguageModel
 
 FEW_DOCUMENTS = 1000
 """With fewer, the held-out gap is over half a nat."""
+_DISTINCT = (
+    "The source is that of distinct documents, each counted once, and a document's hash says nothing of its loss."
+)
+_CUT_OTHERWISE = "The tokenizer was fitted on these same files, cut into other documents. Train without it."
 
 
 class Standing(NamedTuple):
@@ -21,83 +24,117 @@ class Standing(NamedTuple):
     refusal: str | None
     """Why the certificate would be false."""
 
+    def unless(self, *reasons: tuple[Any, str]) -> Standing:
+        """Refused for the last reason that applies."""
+        return self._replace(refusal=next((reason for applies, reason in reasons[::-1] if applies), self.refusal))
 
-def start_saw_test(config: Config, corpus: data.Corpus) -> bool:
-    """Whether training began from a run, still at hand, whose training split held any of this run's test documents."""
-    stores, start, seen = corpus.record()["stores"], config.train.init_from, set()
-    text = stores.get("test", stores["train"])["text_fingerprint"]
-    while start is not None and start not in seen and (run := RunFolder.at(start)).holds_run():
-        record = run.read_json("data.json")
-        first, last = (np.uint64(int(bound, 16)) for bound in record["splits"]["train"]["hashes"])
-        inside = np.searchsorted(corpus.test.hashes, first) < np.searchsorted(corpus.test.hashes, last, "right")
-        if record["stores"]["train"]["text_fingerprint"] == text and inside:
-            return True
-        seen.add(start)
-        start = run.read_config().train.init_from
-    return False
+
+def audited(standing: Standing, leak: Sequence[int] | None) -> Standing:
+    output, token = leak or (None, None)
+    return standing.unless((leak, f"The causality audit failed: position {output} sees the token at {token}."))
+
+
+def _independent(counts: dict[str, Any], source: str, further: list[str]) -> Standing:
+    assumed = [f"The distinct {source} documents are independent draws from one source, as fresh ones will be."]
+    if counts["lines_or_paragraphs"]:
+        assumed.append("That includes the lines or paragraphs of one file, which you declared to be documents.")
+    refusal = (
+        f"{counts['dependent_pieces']:,} of the {source} documents are pieces of a long file, so they are not "
+        "independent. Give the text as separate documents."
+    )
+    return Standing(assumed + further, refusal if counts["dependent_pieces"] else None)
+
+
+def _common(record: dict[str, Any]) -> list[str]:
+    common = ["The tokenizer and the split were fixed before any certificate was seen.", _DISTINCT]
+    if record.get("split") == "cluster":
+        common.append("Near-copies count as copies, so one document stands for each cluster of them.")
+    if record["tokenizer"]["origin"] == "unknown":
+        common.append("The tokenizer came from elsewhere, and was not fitted on the certified text.")
+    return common
+
+
+def held_out(config: Config, record: dict[str, Any], *, test_documents: int, start_saw_test: bool) -> Standing:
+    """Of a certificate from a run's test split. `record` is the corpus's."""
+    origin, start = record["tokenizer"]["origin"], config.train.init_from
+    further = [
+        *_common(record),
+        "The test documents had no say in the choice of this run or of its compression.",
+    ]
+    if config.data.test:
+        further.append("The source is that of data.test, which may not be that of the training text.")
+    if start:
+        further.append(f"The starting weights ({start}) never saw the test documents.")
+    further.append("This is not the best of several runs, checkpoints or settings: the best of J needs delta/J.")
+    return _independent(record["splits"]["test"], "test", further).unless(
+        (origin == "saw_test", "The tokenizer was fitted on text that is in data.test too."),
+        (start_saw_test, f"The starting weights ({start}) were trained on the test documents."),
+        (not test_documents, "The tokenizer may have been fitted on every one of the test documents."),
+        (origin == "saw_train", _CUT_OTHERWISE),
+    )
+
+
+def other_text(models: Sequence[LanguageModel], store: data.Store, documents: data.Documents) -> Standing:
+    """Of a certificate from `documents` of a store, which the models are not known to have seen."""
+    further = [
+        _DISTINCT,
+        "None of these documents, or a near-copy, shaped the weights or the tokenizer. Only you can know that.",
+        "They had no say in the choice of a model, the window or the weight limit: the best of J needs delta/J.",
+    ]
+    content, runs = (
+        store.manifest.get("content_digest"),
+        (each for m in models for each in lineage(m.run and m.run.path)),
+    )
+    fits = [model.tokenizer.fit for model in models if model.tokenizer.fit]
+    cut_otherwise = any(
+        fit.content_digest == content and fit.text_fingerprint != store.text_fingerprint for fit in fits
+    )
+    cut_otherwise = cut_otherwise or any(data.trained_on_files(run.path, store) for run in runs)
+    unfitted = len(documents) and all(documents.hashes[0] < fit.first_hash for fit in fits)
+    return _independent(data.describe_documents(documents), "scored", further).unless(
+        (cut_otherwise, "A model or its tokenizer was trained on these same files, cut into other documents."),
+        (not unfitted, "A model or its tokenizer may have been trained on every one of these documents. Give others."),
+    )
 
 
 def standings(
-    protocol: Protocol,
-    config: Config,
-    record: dict[str, Any],
-    audit: Audit,
-    *,
-    test_documents: int,
-    start_saw_test: bool,
+    protocol: Protocol, config: Config, record: dict[str, Any], declared: dict[str, Any], *, test_documents: int
 ) -> dict[str, Standing]:
-    """For each certificate. `record` is the corpus's."""
-    origin = record["tokenizer"]["origin"]
-    common = [
-        "The tokenizer and the split were fixed before any certificate was seen.",
-        "The source is that of distinct documents, each counted once, and a document's hash says nothing of its loss.",
-    ]
-    if origin == "unknown":
-        common.append("The tokenizer came from elsewhere, and was not fitted on the certified text.")
-
-    def independent(split: str, source: str) -> Standing:
-        counts = record["splits"][split]
-        assumed = [f"The distinct {source} documents are independent draws from one source, as fresh ones will be."]
-        if counts["lines_or_paragraphs"]:
-            assumed.append("That includes the lines or paragraphs of one file, which data.documents declares to be so.")
-        refusal = (
-            f"{counts['dependent_pieces']:,} of the {source} documents are pieces of a long file, so they are not "
-            "independent. Give the text as separate documents."
+    """For each of a run's certificates, before the audit. `declared` has what `seen.of_start` found."""
+    common, base = _common(record), config.train.init_from
+    if config.train.freezes_base:
+        common.append(
+            f"The base ({base}) and its tokenizer are independent of the counted training text, and were chosen "
+            "before it was seen: the best of J bases needs delta/J."
         )
-        return Standing(assumed + common, refusal if counts["dependent_pieces"] else None)
-
-    held_out = independent("test", "test")
-    held_out.assumptions.append("The test documents had no say in the choice of this run or of its compression.")
-    if config.data.test:
-        held_out.assumptions.append("The source is that of data.test, which may not be that of the training text.")
-    if config.train.init_from:
-        held_out.assumptions.append(f"The starting weights ({config.train.init_from}) never saw the test documents.")
-    for applies, reason in (
-        (origin == "saw_test", "The tokenizer was fitted on text that is in data.test too."),
-        (start_saw_test, f"The starting weights ({config.train.init_from}) were trained on the test documents."),
-        (not test_documents, "The tokenizer may have been fitted on every one of the test documents."),
-    ):
-        held_out = held_out._replace(refusal=reason) if applies else held_out
-
+    refusals = (
+        (declared.get("base_saw_train"), f"The base ({base}) was trained on the training documents."),
+        (record["tokenizer"]["origin"] == "saw_train", _CUT_OTHERWISE),
+    )
     by_claim = {
-        ("train", "fresh_documents"): independent("train", "training"),
-        ("train", "training_contexts"): Standing(common, None),
-        ("test", "fresh_documents"): held_out,
+        ("train", "fresh_documents"): _independent(record["splits"]["train"], "training", common).unless(*refusals),
+        ("train", "training_contexts"): Standing(common, None).unless(*refusals),
+        ("test", "fresh_documents"): held_out(
+            config, record, test_documents=test_documents, start_saw_test=bool(declared.get("start_saw_test"))
+        ),
     }
-    found = {kind.name: by_claim[kind.split, kind.target] for kind in protocol.kinds}
-    refusal = None
-    if origin == "saw_train":
-        refusal = "The tokenizer was fitted on these same files, cut into other documents. Train without it."
-    if audit.leak is not None:
-        refusal = f"The causality audit failed: position {audit.leak.output} sees the token at {audit.leak.token}."
-    return {name: standing._replace(refusal=refusal or standing.refusal) for name, standing in found.items()}
+    return {kind.name: by_claim[kind.split, kind.target] for kind in protocol.kinds}
+
+
+def unfinished(step: object, config: Config) -> str:
+    return (
+        f"The run was unfinished at this checkpoint (step {step} of {config.train.steps}). Bounds from the test "
+        "documents do not hold if it was chosen for its test loss."
+    )
 
 
 def notes(report: dict[str, Any], config: Config) -> list[str]:
     """What a reader of these certificates could otherwise take wrongly."""
-    counted = report["counted"]
+    counted, changed = report["counted"], "base" in report["compressed"]
+    covered = "the base plus the rounded change" if changed else "the compressed model"
     found = [
-        "The certificates cover the compressed model with its predictions smoothed, not the run's own weights.",
+        f"Only betting covers the run's own weights. The others cover {covered}, "
+        + ("which all but training_betting smooth." if changed else "with its predictions smoothed."),
         "training_contexts is the loss on a next token drawn anew after the training text's own contexts.",
     ]
     if counted["test"]["documents"] < FEW_DOCUMENTS:
@@ -106,20 +143,21 @@ def notes(report: dict[str, Any], config: Config) -> list[str]:
             "documents, the fresh_documents results are weak: they count documents, however long those are."
         )
     if left_out := counted["train"]["left_out"] + counted["test"]["left_out"]:
-        found.append(f"Documents left out as copies, or because the tokenizer may have seen them: {left_out:,}.")
+        seer = "the base or the tokenizer" if changed else "the tokenizer"
+        found.append(f"Documents left out as copies, or because {seer} may have seen them: {left_out:,}.")
     if config.data.packing == "truncate":
         found.append("The run was trained on the starts of documents, but whole documents are certified.")
-    if config.train.init_from:
-        found.append("Every weight is in the file, so only held_out assumes anything of the starting weights.")
+    if config.train.init_from and not changed:
+        found.append("Every weight is in the file, so only test documents' bounds assume anything of the start.")
     if not report["declared"].get("finished"):
-        found.append(
-            f"The run was unfinished at the checkpoint that was compressed (step {report['declared'].get('step', '?')}"
-            f" of {config.train.steps}). held_out does not hold if that was chosen for its test loss."
-        )
+        found.append(unfinished(report["declared"].get("step", "?"), config))
     return found
 
 
 def assumptions(bounds: list[dict[str, Any]]) -> list[str]:
-    """Each once, with the certificates that make it."""
-    lines = dict.fromkeys(line for each in bounds for line in each["assumptions"])
-    return [f"{line} ({', '.join(each['name'] for each in bounds if line in each['assumptions'])})" for line in lines]
+    """Each once, with the certificates that make it unless all do."""
+    names, lines = dict.fromkeys(each["name"] for each in bounds), []
+    for line in dict.fromkeys(line for each in bounds for line in each["assumptions"]):
+        makers = dict.fromkeys(each["name"] for each in bounds if line in each["assumptions"])
+        lines.append(line if makers == names else f"{line} ({', '.join(makers)})")
+    return lines

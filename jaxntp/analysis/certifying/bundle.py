@@ -21,6 +21,8 @@ FOLDER = "certificate"
 REPORT = "certificate.json"
 SUMS = "SHA256SUMS"
 """Written last, as `sha256sum` would."""
+SCORES = "scores.bin"
+"""Each counted test document's sums under the run's own weights, as little-endian float64."""
 _FILES = (compressed.NAME, REPORT, "config.yaml", "data.json")
 
 
@@ -32,7 +34,9 @@ def find(folder: RunFolder) -> RunFolder | None:
     return None
 
 
-def write(run: RunFolder, config: Config, corpus: data.Corpus, weights: bytes, report: dict[str, Any]) -> None:
+def write(
+    run: RunFolder, config: Config, corpus: data.Corpus, weights: bytes, scores: bytes, report: dict[str, Any]
+) -> None:
     bundle = RunFolder(run.path / FOLDER)
     bundle.path.mkdir(exist_ok=True)
     (bundle.path / SUMS).unlink(missing_ok=True)
@@ -41,6 +45,7 @@ def write(run: RunFolder, config: Config, corpus: data.Corpus, weights: bytes, r
     bundle.write_config(dataclasses.replace(config, data=dataclasses.replace(config.data, **sources)))  # type: ignore[arg-type]
     write_whole(bundle.path / ".gitattributes", b"* -text\n")  # or git on Windows would change the line ends
     write_whole(bundle.path / compressed.NAME, weights)
+    write_whole(bundle.path / SCORES, scores)
     bundle.write_json(REPORT, report)
     write_whole(bundle.path / SUMS, b"".join(_sums(bundle.path)))
 
@@ -64,7 +69,7 @@ def read_report(bundle: RunFolder) -> dict[str, Any]:
 def _sums(folder: epath.Path) -> Iterator[bytes]:
     """No glob, which would take brackets in the folder's own name for a pattern."""
     tokens = folder / TOKENS_FOLDER
-    files = [file for file in folder.iterdir() if file.name in _FILES or file.name.startswith("tokenizer")]
+    files = [file for file in folder.iterdir() if file.name in _FILES or file.name.startswith(("tokenizer", SCORES))]
     for file in sorted([*files, *(tokens.iterdir() if tokens.is_dir() else ())]):
         if not file.name.startswith("."):
             name = file.relative_to(folder).as_posix()

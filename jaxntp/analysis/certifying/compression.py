@@ -50,23 +50,20 @@ def compress(
     steps: int,
 ) -> tuple[bytes, list[dict[str, Any]]]:
     """The file, and what was tried. Whatever is chosen here shows in the file, so its size pays for the choice."""
-    documents, tokens = train.size()
+    size = train.size()
     # The order of the content hashes is a random one.
     pool = train.documents.select(slice(_TUNING_DOCUMENTS))
     rows = data.scoring_rows(pool, model.context, "pack")
-    sample = _sample(pool, model.context)
+    sample = sample_windows(pool, model.context, _SAMPLE_TOKENS)
     batch_at, microbatch = _batches(rows, model, execution, batch_size)
     deviation = _deviation(scorer.tally(model.params, [sample]), model.config.vocabulary)
-    quantizer = Quantizer(model.config, execution, microbatch, tokens, deviation)
+    quantizer = Quantizer(model.config, execution, microbatch, size[1], deviation)
 
     def attempt(ranks: Ranks, steps: int, stage: str) -> tuple[bytes, dict[str, Any]]:
         state = quantizer.tune(quantizer.start(model.params, ranks), batch_at, steps, progress.counter(stage, steps))
         content = compressed.encode(compressed.Compressed(model.config, model.context, quantizer.rounded(state)))
         params = jax.device_put(compressed.decode(content).params(), jax.tree.map(lambda x: x.sharding, model.params))
-        as_if_all = dataclasses.replace(scorer.tally(params, [sample]), documents=documents, tokens=tokens)
-        options: dict[str, Any] = {"file_bytes": len(content), "vocab_size": model.config.vocabulary, "delta": 0.05}
-        value = statements.certificate("freedman", as_if_all, None, **options)["value"]
-        _log.info("%s: %s bytes, for a bound of about %.3f", stage, f"{len(content):,}", value)
+        value = estimate(stage, content, scorer.tally(params, [sample]), size, model.config.vocabulary)
         return content, {"rank_divisors": ranks._asdict(), "steps": steps, "bytes": len(content), "estimate": value}
 
     tried: list[tuple[bytes, dict[str, Any]]] = []
@@ -80,10 +77,20 @@ def compress(
     return min(tried, key=lambda each: each[1]["estimate"])[0], [trial for _, trial in tried]
 
 
-def _sample(pool: data.Documents, length: int) -> data.Documents:
+def estimate(stage: str, content: bytes, sample: Tally, size: tuple[int, int], vocab_size: int) -> float:
+    """Freedman's bound for a file, if all the documents and tokens that `size` counts are like the sample."""
+    as_if_all = dataclasses.replace(sample, documents=size[0], tokens=size[1])
+    bound = statements.certificate(
+        "freedman", as_if_all, None, file_bytes=len(content), vocab_size=vocab_size, delta=0.05
+    )
+    _log.info("%s: %s bytes, for a bound of about %.3f", stage, f"{len(content):,}", bound["value"])
+    return bound["value"]
+
+
+def sample_windows(pool: data.Documents, length: int, tokens: int) -> data.Documents:
     """Windows from all over the pool, each as a document of its own, so that a few long ones do not fill the sample."""
     windows = -(-(pool.lengths.astype(np.int64) - 1) // length)
-    count = min(windows.sum(), -(-_SAMPLE_TOKENS * windows.sum() // (pool.tokens - len(pool))))
+    count = min(windows.sum(), -(-tokens * windows.sum() // (pool.tokens - len(pool))))
     picks = np.linspace(0, windows.sum() - 1, count).astype(np.int64)
     owners = np.searchsorted(windows.cumsum(), picks, "right")
     chosen, skipped = pool.select(owners), (picks - (windows.cumsum() - windows)[owners]) * length

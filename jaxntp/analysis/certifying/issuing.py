@@ -1,41 +1,46 @@
-"""Certify a run, and verify a bundle, by one computation from the compressed file and the corpus. Every host calls."""
+"""Certify a run into a bundle, by a computation from the compressed file and the corpus. Every host calls."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax.sharding import Mesh
 
 import jaxntp
 from jaxntp import data, hosts, progress
-from jaxntp.analysis.certifying import assumptions, bundle, protocols, statements
+from jaxntp.analysis.certifying import (
+    assumptions,
+    bundle,
+    intervals,
+    own_weights,
+    protocols,
+    seen,
+    sentences,
+    statements,
+)
 from jaxntp.analysis.certifying.compression import compress, default_steps
 from jaxntp.analysis.certifying.counted import Counted
-from jaxntp.analysis.certifying.scoring import Scorer, Tally
-from jaxntp.config import Config, MeshConfig, ModelConfig
+from jaxntp.analysis.certifying.protocols import Protocol
+from jaxntp.analysis.certifying.rounding import round_change
+from jaxntp.analysis.certifying.scoring import Scorer, Scores, Tally
+from jaxntp.config import Config, MeshConfig
 from jaxntp.config.checks import require
+from jaxntp.model.changes import Change
 from jaxntp.model.decoder import Params, count_params
-from jaxntp.model.execution import Execution
 from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder
-from jaxntp.runs.loading import load_sharded
+from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.loading import Base, decoded, load_base, load_sharded
 from jaxntp.training.attention import choose_execution
 from jaxntp.training.hardware import choose_dtype
 from jaxntp.training.mesh import build_mesh, param_shardings
 
 Report = dict[str, Any]
-
-TOLERANCE = 1e-4
-"""In nats, and in shares of tokens for an error rate."""
-_EXACT = re.compile(r"grids\..*|.*delta|bounds\..*\.smoothing")
-"""Figures that no rounding moves, and that may be smaller than the tolerance."""
-_BLOCK = 2**16
 
 
 class Options(NamedTuple):
@@ -43,203 +48,178 @@ class Options(NamedTuple):
     test: Sequence[str] = ()
     """Where the run's text is now, if it has moved."""
     fsdp: int = 1
+    base: str | None = None
+    """The same for a frozen base."""
 
 
-class Verification(NamedTuple):
-    problems: list[str]
-    recomputed: Report | None
-    largest_difference: float | None
+class Subject(NamedTuple):
+    """What a run or its bundle names, found again."""
+
+    config: Config
+    corpus: data.Corpus
+    mesh: Mesh
+    base: Base | None
+
+    def counted(self, declared: Report) -> dict[str, Counted]:
+        corpus, ends = self.corpus, declared.get("base_saw_hashes")
+        without = (int(ends[0], 16), int(ends[1], 16)) if ends else None
+        return {
+            "train": Counted(corpus.train, corpus.tokenizer, without),
+            "test": Counted(corpus.test, corpus.tokenizer),
+        }
+
+
+def find_subject(folder: RunFolder, options: Options) -> Subject:
+    config = folder.read_config()
+    require(bool(config.data.test) or not options.test, "This run has no data.test, so leave out --test-data.")
+    require(config.train.freezes_base or not options.base, "This run has no frozen base, so leave out --base.")
+    reading = dataclasses.replace(config.data, test=tuple(options.test) or config.data.test)
+    corpus = hosts.together(lambda: data.reopen_corpus(folder.path, reading, sources=options.train))
+    mesh, base = build_mesh(MeshConfig(fsdp=options.fsdp), config.model), None
+    if config.train.freezes_base:
+        config = dataclasses.replace(
+            config, train=dataclasses.replace(config.train, init_from=options.base or config.train.init_from)
+        )
+        base = load_base(config.train.init_from, functools.partial(param_shardings, mesh=mesh))
+    return Subject(config, corpus, mesh, base)
 
 
 def certify(
-    run: RunFolder, options: Options, *, step: int | None = None, delta: float = 0.05, steps: int | None = None
+    run: RunFolder,
+    options: Options,
+    settings: own_weights.Settings,
+    *,
+    step: int | None = None,
+    steps: int | None = None,
 ) -> Report:
     """Write the bundle into `run`, and return what its `certificate.json` holds."""
     hosts.together(compressed.entropy_coder)
     config = run.read_config()
     count = count_params(config.model)
-    require(count <= compressed.MOST_PARAMETERS, f"{count:,} parameters are more than the 2^33 that can be compressed.")
-    corpus, mesh = _corpus(run, config, options), build_mesh(MeshConfig(fsdp=options.fsdp), config.model)
-    train = Counted(corpus.train, corpus.tokenizer)
+    require(
+        count <= compressed.MOST_PARAMETERS or config.train.freezes_base,
+        f"{count:,} parameters are more than the 2^33 that can be compressed. Give --no-compress.",
+    )
+    require(steps is None or not config.train.freezes_base, "A change is only rounded, so leave out --steps.")
+    config, corpus, mesh, _ = subject = find_subject(run, options)
+    declared = hosts.gather(hosts.together(lambda: seen.of_start(config, corpus)))[0]
+    train = subject.counted(declared)["train"]
     require(
         train.size()[0] > 0,
         "The tokenizer may have been fitted on every training document, so nothing can be certified. "
         "Train without data.tokenizer, or with data.tokenizer=bytes.",
     )
-    start_saw_test = any(hosts.gather(hosts.together(lambda: assumptions.start_saw_test(config, corpus))))
-    model = load_sharded(run.path, lambda shape: param_shardings(shape, mesh), step)
-    exact = _exact_execution(config.model, model.context, mesh)
-    scorer = Scorer(config.model, model.context, exact, protocols.CURRENT)
-    weights, search = compress(
-        model,
-        train,
-        scorer,
-        exact
-        if choose_dtype(config.model, mesh.local_devices[0]) == exact.dtype
-        else _execution(config.model, model.context, mesh),
-        batch_size=config.train.batch_size,
-        steps=default_steps(config) if steps is None else steps,
-    )
+    model = load_sharded(run.path, functools.partial(param_shardings, mesh=mesh), step)
+    scorer = Scorer.exact(config.model, model.context, mesh, protocols.CURRENT)
+    own, measured = own_weights.measure(model, scorer, own_weights.of_run(config, corpus), settings)
+    weights, search = _search(model, subject, train, scorer, steps)
     hosts.require_same("the compressed weights' hash", hashlib.sha256(weights).hexdigest())
-    own = _tally(scorer, model.params, Counted(corpus.test, corpus.tokenizer), "the run's own weights")
-    declared = {
-        "start_saw_test": start_saw_test,
+    declared |= {
         "finished": model.step == config.train.steps,
         "step": model.step,
-        "test_loss": own and float(own.by_token[-1]),
+        "test_loss": own and own.loss,
+        "own_weights": measured | own_weights.identity(model),
         "search": search,
         "jaxntp": jaxntp.__version__,
     }
-    report = _computed(weights, config, corpus, scorer, mesh, delta, declared, options)
-    hosts.on_first(lambda: bundle.write(run, config, corpus, weights, report))
+    del model
+    report = computed(weights, own, subject, protocols.CURRENT, settings.delta, declared)
+    sums = own.sums.astype("<f8").tobytes() if own else b""
+    hosts.on_first(lambda: bundle.write(run, config, corpus, weights, sums, report))
     return report
 
 
-def verify(folder: RunFolder, options: Options) -> Verification:
-    """The bundle's hashes are checked first, then its protocol, then every figure that file and corpus determine."""
-    if changed := hosts.gather(bundle.changed_files(folder))[0]:
-        return Verification([f"{name} does not match {bundle.SUMS}." for name in changed], None, None)
-    stored, config = bundle.read_report(folder), folder.read_config()
-    delta, declared, recorded = stored.get("delta"), stored.get("declared"), stored.get("protocol")
-    if not (isinstance(delta, float) and 0 < delta < 1 and isinstance(declared, dict)):
-        return Verification([f"{bundle.REPORT} lacks its delta or its declarations."], None, None)
-    if not (isinstance(recorded, dict) and isinstance(recorded.get("name"), str)):
-        return Verification([f"{bundle.REPORT} does not name its protocol."], None, None)
-    protocol = protocols.named(recorded["name"])
-    if edits := _edits(recorded, protocol):
-        return Verification(edits, None, None)
-    weights = (folder.path / compressed.NAME).read_bytes()
-    shape, context, _ = compressed.decode(weights)
-    corpus, mesh = _corpus(folder, config, options), build_mesh(MeshConfig(fsdp=options.fsdp), shape)
-    if shape.vocabulary < corpus.tokenizer.vocab_size or not Counted(corpus.train, corpus.tokenizer).size()[0]:
-        return Verification(["The compressed model does not fit the tokenizer and the corpus."], None, None)
-    scorer = Scorer(shape, context, _exact_execution(shape, context, mesh), protocol)
-    report = _computed(weights, config, corpus, scorer, mesh, delta, declared, options)
-
-    problems, largest, claims = [], 0.0, dict(_figures(stored))
-    figures = dict(_figures(report))
-    for name in sorted(claims.keys() | figures.keys()):
-        claim, found = claims.get(name), figures.get(name)
-        if isinstance(claim, float) and isinstance(found, float) and not _EXACT.fullmatch(name):
-            largest = max(largest, abs(claim - found))
-            if abs(claim - found) <= _tolerance(name, report):
-                continue
-        if claim != found:
-            problems.append(f"{name} is {claim} in the bundle, but comes out as {found}.")
-    return Verification(problems, report, largest)
+def _search(
+    model: LanguageModel, subject: Subject, train: Counted, scorer: Scorer, steps: int | None
+) -> tuple[bytes, list[Report]]:
+    config, execution = subject.config, scorer.execution
+    if subject.base is not None and (change := Change.of(config.model, config.train)):
+        return round_change(model, change, subject.base, train, scorer)
+    if choose_dtype(config.model, subject.mesh.local_devices[0]) != execution.dtype:
+        execution = choose_execution(dataclasses.replace(config.model, attention="auto"), model.context, subject.mesh)
+    steps = default_steps(config) if steps is None else steps
+    return compress(model, train, scorer, execution, batch_size=config.train.batch_size, steps=steps)
 
 
-def _edits(recorded: dict[str, Any], protocol: protocols.Protocol) -> list[str]:
-    claims, fixed = (dict(_figures(each, "protocol")) for each in (recorded, protocol.record()))
-    return [
-        f"{name} is {claims.get(name)} in the bundle, but {protocol.name} fixes it at {fixed.get(name)}."
-        for name in sorted(claims.keys() | fixed.keys())
-        if claims.get(name) != fixed.get(name)
-    ]
-
-
-def _tolerance(name: str, report: Report) -> float:
-    """Rounding may change the rank of a token or two, which shows in an error rate if there are few."""
-    tokens = report["counted"]["test" if "held_out" in name or name.endswith("measured") else "train"]["tokens"]
-    return TOLERANCE + ("_error" in name) * 2 / max(tokens, 1)
-
-
-def _figures(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every entry under its dotted path, but for prose, which a later release may word otherwise."""
-    if isinstance(value, dict | list):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            name = each.get("name", key) if isinstance(value, list) and isinstance(each, dict) else key
-            if key not in ("assumptions", "reason", "notes"):
-                yield from _figures(each, f"{path}.{name}".lstrip("."))
-    else:
-        yield path, value
-
-
-def _corpus(folder: RunFolder, config: Config, options: Options) -> data.Corpus:
-    require(bool(config.data.test) or not options.test, "This run has no data.test, so leave out --test-data.")
-    reading = dataclasses.replace(config.data, test=tuple(options.test) or config.data.test)
-    return hosts.together(lambda: data.reopen_corpus(folder.path, reading, sources=options.train))
-
-
-def _execution(model: ModelConfig, context: int, mesh: Mesh) -> Execution:
-    return choose_execution(dataclasses.replace(model, attention="auto"), context, mesh)
-
-
-def _exact_execution(model: ModelConfig, context: int, mesh: Mesh) -> Execution:
-    return _execution(dataclasses.replace(model, dtype="float32"), context, mesh)
-
-
-def _tally(scorer: Scorer, params: Params, split: Counted, what: str) -> Tally | None:
-    tokens = split.size()[1]
-    return scorer.tally(params, split, progress.counter(f"scoring {what}", tokens)) if tokens else None
-
-
-def _computed(
-    weights: bytes,
-    config: Config,
-    corpus: data.Corpus,
-    scorer: Scorer,
-    mesh: Mesh,
-    delta: float,
-    declared: dict[str, Any],
-    options: Options,
+def computed(
+    weights: bytes, own: Scores | None, subject: Subject, protocol: Protocol, delta: float, declared: Report
 ) -> Report:
-    """`declared` is what only the run could tell, and is passed on as it is."""
-    model, protocol = compressed.decode(weights), scorer.protocol
-    vocab_size, params = model.config.vocabulary, jax.device_put(model.params(), param_shardings(model.config, mesh))
-    splits = {name: Counted(getattr(corpus, name), corpus.tokenizer) for name in ("train", "test")}
+    """`own` and `declared` are what only the run could tell. The second is passed on as it is."""
+    config, corpus, mesh, base = subject
+    shape, context, params = decoded(weights, base, functools.partial(param_shardings, mesh=mesh))
+    vocab_size, in_use, splits = shape.vocabulary, corpus.tokenizer.vocab_size, subject.counted(declared)
+    scorer, each = Scorer.exact(shape, context, mesh, protocol), None if base is None else list[Scores]()
     audit = scorer.audit(params)
-    train, test = (_tally(scorer, params, split, f"the {name} split") for name, split in splits.items())
+    train = _tally(scorer, params, splits["train"], "the train split", each)
+    test = _tally(scorer, params, splits["test"], "the test split")
     assert train is not None
     standings = assumptions.standings(
-        protocol,
-        config,
-        corpus.record(),
-        audit,
-        test_documents=test.documents if test else 0,
-        start_saw_test=bool(declared.get("start_saw_test")),
+        protocol, config, corpus.record(), declared, test_documents=test.documents if test else 0
     )
-    size: dict[str, Any] = {"file_bytes": len(weights), "vocab_size": vocab_size, "delta": delta}
-    report = {
+    length = statements.code_length(protocol, len(weights))
+    file: Report = {
+        "bytes": len(weights),
+        "sha256": hashlib.sha256(weights).hexdigest(),
+        "parameters": count_params(shape),
+        "code_length": length,
+        "train_loss": float(train.by_token[-1]),
+        "test_loss": test and float(test.by_token[-1]),
+        "causal": audit.causal,
+    }
+    size: Report = {"file_bytes": len(weights), "vocab_size": vocab_size, "delta": delta, "in_use": in_use}
+    provers = {
+        kind.name: functools.partial(statements.certificate, kind.name, train, test, **size)
+        for kind in protocol.kinds
+        if kind.inequality != "betting"
+    }
+    if base is not None and each is not None:
+        tuned, before = Scores.joined(each), _scores(scorer, base.model.params, splits["train"], "the base")
+        file["base"] = {"sha256": base.sha256, "train_loss": before.loss}
+        paid: Report = {"vocab_size": in_use, "delta": delta, "bits": length["file"] + length["length"]}
+        provers["training_betting"] = functools.partial(
+            intervals.certificate, protocol, "training_betting", tuned, **paid
+        )
+        provers["gain"] = functools.partial(intervals.gain, protocol, before, tuned, **paid)
+
+    issued, withheld = {}, []
+    for name, prove in provers.items():
+        standing = assumptions.audited(standings[name], audit.leak)
+        if standing.refusal is None:
+            issued[name] = prove() | {"assumptions": standing.assumptions}
+        else:
+            withheld.append({"name": name, "target": protocol.kind(name).target, "reason": standing.refusal})
+    gain = issued.pop("gain", None)
+    report: Report = {
         "format_version": bundle.FORMAT_VERSION,
         "uniform": math.log(vocab_size),
-        "unigram": data.unigram_loss(_tables(corpus.train), _tables(corpus.test), vocab_size),
+        "unigram": own_weights.unigram_loss(corpus.train, corpus.test, vocab_size),
         "test_loss": declared.get("test_loss"),
         "delta": delta,
-        "bounds": [
-            statements.certificate(name, train, test, **size, in_use=corpus.tokenizer.vocab_size)
-            | {"assumptions": standing.assumptions}
-            for name, standing in standings.items()
-            if standing.refusal is None
-        ],
-        "withheld": [
-            {"name": name, "target": protocol.kind(name).target, "reason": standing.refusal}
-            for name, standing in standings.items()
-            if standing.refusal is not None
-        ],
-        "compressed": {
-            "bytes": len(weights),
-            "sha256": hashlib.sha256(weights).hexdigest(),
-            "parameters": count_params(model.config),
-            "code_length": statements.code_length(protocol, len(weights)),
-            "train_loss": float(train.by_token[-1]),
-            "test_loss": test and float(test.by_token[-1]),
-            "causal": audit.causal,
-        },
-        "counted": {name: _counts(split) for name, split in splits.items()},
+        "bounds": list(issued.values()),
+        "withheld": withheld,
+        **({"gain": gain} if gain else {}),
+        "compressed": file,
+        "counted": {name: split.counts() for name, split in splits.items()},
         "fingerprints": {"corpus": corpus.fingerprint, "tokenizer": corpus.tokenizer.fingerprint},
         "grids": {"smoothing": list(protocol.smoothings), "freedman": list(protocol.bets), "top": list(protocol.tops)},
         "protocol": protocol.record(),
         "declared": declared,
     }
-    return report | {"notes": assumptions.notes(report, config)}
+    near = seen.near_copies(splits["test"], corpus.train)
+    if protocol.covers_own_weights:
+        fresh = own_weights.certificates(
+            protocol, own, standings["betting"], declared["own_weights"], vocab_size=in_use, delta=delta
+        )
+        report |= {key: report[key] + fresh[key] for key in fresh} | {"near_copies": near}
+    notes = seen.warnings(splits["test"], near, config.data.split) + assumptions.notes(report, config)
+    return sentences.worded(report | {"notes": notes})
 
 
-def _counts(split: Counted) -> dict[str, int]:
-    documents, tokens = split.size()
-    return {"documents": documents, "tokens": tokens, "left_out": len(split.documents) - documents}
+def _tally(scorer: Scorer, params: Params, split: Counted, what: str, keep: list[Scores] | None = None) -> Tally | None:
+    tokens = split.size()[1]
+    return scorer.tally(params, split, progress.counter(f"scoring {what}", tokens), keep) if tokens else None
 
 
-def _tables(documents: data.Documents) -> Iterator[data.Rows]:
-    for start in range(0, len(documents), _BLOCK):
-        yield data.training_rows(documents.select(slice(start, start + _BLOCK)), 1024, "pack")
+def _scores(scorer: Scorer, params: Params, split: Counted, what: str) -> Scores:
+    advance = progress.counter(f"scoring {what}", split.size()[1])
+    return Scores.joined(scorer.scores(params, block, advance) for block in split)

@@ -57,6 +57,10 @@ class Protocol:
     def kind(self, name: str) -> Kind:
         return {kind.name: kind for kind in self.kinds}[name]
 
+    @property
+    def covers_own_weights(self) -> bool:
+        return any(kind.name == "betting" for kind in self.kinds)
+
     def record(self) -> dict[str, Any]:
         """As JSON gives it back. A share is text such as "1/12", so that shares add up exactly."""
         kinds = [dataclasses.asdict(kind) | {"shares": dict(kind.shares)} for kind in self.kinds]
@@ -83,8 +87,35 @@ FIRST = Protocol(
 )
 """Also that of a bundle of format 1, which records none."""
 
-KNOWN = {protocol.name: protocol for protocol in (FIRST,)}
-CURRENT = FIRST
+_ERRORS = tuple((f"top_{top}_error", Fraction(1, 64)) for top in FIRST.tops)
+_SIDES = (("loss", Fraction(1, 8)), ("lower", Fraction(1, 12)), *_ERRORS)
+
+SECOND = dataclasses.replace(
+    FIRST,
+    name="jaxntp-2",
+    kinds=(
+        *(dataclasses.replace(kind, shares=(("loss", Fraction(1, 12)), *_ERRORS)) for kind in FIRST.kinds),
+        Kind(
+            "betting",
+            "fresh_documents",
+            "test",
+            "betting",
+            tuple((f"{per}_{statement}", share) for per in ("document", "token") for statement, share in _SIDES),
+        ),
+        Kind(
+            "training_betting",
+            "fresh_documents",
+            "train",
+            "betting",
+            tuple((f"document_{name}", share) for name, share in (("loss", Fraction(1, 64)), *_ERRORS)),
+        ),
+        Kind("gain", "fresh_documents", "train", "betting", (("lower", Fraction(1, 64)),)),
+    ),
+)
+"""Adds the interval for a model's own weights, and two statements about a change to a frozen model."""
+
+KNOWN = {protocol.name: protocol for protocol in (FIRST, SECOND)}
+CURRENT = SECOND
 """That of new certificates."""
 
 

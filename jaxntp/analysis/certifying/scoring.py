@@ -1,4 +1,4 @@
-"""Score documents, each alone, into the sums that certificates need. Memory does not grow with their number."""
+"""Score documents, each alone, into the sums that certificates need. A tally does not grow with their number."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
 
 from jaxntp import data, hosts
 from jaxntp.analysis.audit import Audit, audit_causality
@@ -23,10 +25,14 @@ from jaxntp.config.checks import require
 from jaxntp.model.decoder import Params
 from jaxntp.model.execution import Execution
 from jaxntp.model.loss import map_logits
+from jaxntp.training.attention import choose_execution
 from jaxntp.training.evaluation import in_batches, one_ahead, rows_per_batch
 from jaxntp.training.mesh import host_rows, place_batch, replicated, row_sharding
 
+Progress = Callable[[int], None] | None
+
 _BATCHES_AT_ONCE = 16
+_NOT_FINITE = "This model's predictions are NaN or infinite. Use an earlier checkpoint."
 
 
 class Readings(NamedTuple):
@@ -52,6 +58,22 @@ class Tally:
     surprises: Float[np.ndarray, "bounded_measures knots"]
 
 
+class Scores(NamedTuple):
+    """Of each document, in the order of their hashes."""
+
+    sums: Float[np.ndarray, "documents 1+tops"]
+    """Its nats, and then its errors at each of the protocol's tops."""
+    tokens: Int[np.ndarray, "documents"]
+
+    @classmethod
+    def joined(cls, parts: Iterable[Scores]) -> Scores:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @property
+    def loss(self) -> float:
+        return float(self.sums[:, 0].sum() / self.tokens.sum())
+
+
 def widths(protocol: Protocol, vocab_size: int) -> list[float]:
     """The range of each measure but the plain loss."""
     return [concentration.loss_width(alpha, vocab_size) for alpha in protocol.smoothings] + [1.0] * len(protocol.tops)
@@ -62,6 +84,9 @@ def add_up(parts: Iterable[tuple[Readings, np.ndarray]], protocol: Protocol, voc
     measures = len(protocol.smoothings) + len(protocol.tops)
     totals, sums, surprises = np.zeros(2), np.zeros((2, measures + 1)), np.zeros((measures, len(concentration.KNOTS)))
     for readings, sizes in _gathered(parts):
+        if not np.isfinite(readings).all():  # refused below, once the other hosts have heard
+            sums += np.nan
+            continue
         values, histograms = _measures(readings, protocol, vocab_size)
         weights = np.stack([np.ones(len(sizes)), 1 / sizes])
         totals, sums, surprises = (
@@ -70,7 +95,7 @@ def add_up(parts: Iterable[tuple[Readings, np.ndarray]], protocol: Protocol, voc
             surprises + histograms,
         )
     totals, sums, surprises = (np.sum(hosts.gather(each.tolist()), axis=0) for each in (totals, sums, surprises))
-    require(np.isfinite(sums).all(), "This model's predictions are NaN or infinite. Use an earlier checkpoint.")
+    require(np.isfinite(sums).all(), _NOT_FINITE)
     tokens, documents = map(round, totals)
     return Tally(protocol, documents, tokens, sums[0] / tokens, sums[1] / documents, surprises)
 
@@ -89,60 +114,107 @@ class Scorer:
     def __init__(self, model: ModelConfig, context: int, execution: Execution, protocol: Protocol) -> None:
         assert execution.mesh is not None
         self.protocol = protocol
-        self._model, self._context, self._mesh = model, context, execution.mesh
+        self._model, self._context, self._mesh, self.execution = model, context, execution.mesh, execution
         self._size = rows_per_batch(model, context, execution)
         self._own = host_rows(self._mesh, self._size)
+        self._read = _reader(model, execution, protocol)
 
-        def read(params: Params, batch: Batch) -> Array:
-            readings = functools.partial(_readings, protocol)
-            return jnp.stack(map_logits(readings, params, model, batch, execution)[0], axis=-1)
-
-        self._read = jax.jit(read, out_shardings=row_sharding(self._mesh))
+    @classmethod
+    def exact(cls, model: ModelConfig, context: int, mesh: Mesh, protocol: Protocol) -> Scorer:
+        """With every product in full float32."""
+        shape = dataclasses.replace(model, attention="auto", dtype="float32")
+        return cls(model, context, choose_execution(shape, context, mesh), protocol)
 
     def tally(
-        self, params: Params, blocks: Iterable[data.Documents], progress: Callable[[int], None] | None = None
+        self,
+        params: Params,
+        blocks: Iterable[data.Documents],
+        progress: Progress = None,
+        keep: list[Scores] | None = None,
     ) -> Tally:
-        """`progress` is given the tokens of each batch."""
-        return add_up(self._parts(params, blocks, progress), self.protocol, self._model.vocabulary)
+        """`progress` is given the tokens of each batch, and `keep` the scores of each block."""
+
+        def parts() -> Iterator[tuple[Readings, np.ndarray]]:
+            for block in blocks:
+                sums = np.zeros((1 + len(self.protocol.tops), len(block)))
+                for readings, owners in self._parts(params, block, progress, sums):
+                    yield readings, block.lengths[owners] - 1
+                if keep is not None:
+                    keep.append(_over_hosts(sums, block))
+
+        return add_up(parts(), self.protocol, self._model.vocabulary)
+
+    def scores(self, params: Params, block: data.Documents, progress: Progress = None) -> Scores:
+        sums = np.zeros((1 + len(self.protocol.tops), len(block)))
+        for _ in self._parts(params, block, progress, sums):
+            pass
+        return _over_hosts(sums, block)
 
     def _parts(
-        self, params: Params, blocks: Iterable[data.Documents], progress: Callable[[int], None] | None
+        self, params: Params, block: data.Documents, progress: Progress, sums: np.ndarray
     ) -> Iterator[tuple[Readings, np.ndarray]]:
-        for block in blocks:
-            rows = data.scoring_rows(block, self._context, "pack")
-            parts = (indices[self._own] for indices in in_batches(range(len(rows)), self._size))
-            queued = ((part, self._read(params, place_batch(rows.take(part), self._mesh))) for part in parts)
-            for part, readings in one_ahead(queued):
-                owners = rows.owners(part)
-                real = _local_rows(readings)[owners >= 0]
-                yield Readings(*real.T), block.lengths[owners[owners >= 0]] - 1
+        """This host's tokens and their documents. Each is also added to its document's `sums`."""
+        rows = data.scoring_rows(block, self._context, "pack")
+        batches = in_batches(range(len(rows)), self._size)
+        queued = ((part, self._read(params, place_batch(rows.take(part[self._own]), self._mesh))) for part in batches)
+        for part, found in one_ahead(queued):
+            # Devices along the tensor axis hold the same rows.
+            if shards := [shard for shard in found.addressable_shards if shard.replica_id == 0]:
+                owners = rows.owners(np.concatenate([part[shard.index[0]] for shard in shards]))
+                real = np.concatenate([np.asarray(shard.data) for shard in shards])[owners >= 0]
+                readings, owners = Readings(*real.T), owners[owners >= 0]
+                measures = [-readings.log_probability, *(readings.rank > top for top in self.protocol.tops)]
+                for total, values in zip(sums, measures, strict=True):
+                    np.add.at(total, owners, values.astype(np.float64))
+                yield readings, owners
                 if progress is not None:
-                    progress(len(real) * jax.process_count())
+                    progress(len(real) * self._size // (len(shards) * len(shards[0].data)))
 
     def audit(self, params: Params) -> Audit:
         """Of the very program that scores: no forecast may move with the token that it forecasts, or a later one."""
-        first_row = jax.jit(lambda readings: readings[0, :, 2:], out_shardings=replicated(self._mesh))
         places = np.arange(self._context)
-
-        def in_a_row(ids: np.ndarray, second_document: int) -> np.ndarray:
-            later = places >= second_document
-            row = {
-                "inputs": ids[:-1],
-                "targets": ids[1:],
-                "segment_ids": 1 + later,
-                "positions": places - later * second_document,
-            }
-            batch = {key: np.tile(values.astype(np.int32), (self._size, 1))[self._own] for key, values in row.items()}
-            batch["weights"] = np.ones_like(batch["inputs"], np.float32)
-            return np.asarray(first_row(self._read(params, place_batch(cast(Batch, batch), self._mesh))))
+        # One document in a row, and two.
+        later = places >= np.array([[self._context], [self._context // 3]])
+        layouts = {"segment_ids": 1 + later, "positions": places - later * (self._context // 3)}
 
         def forecasts(ids: np.ndarray) -> np.ndarray:
-            found = np.hstack([in_a_row(ids[0], second) for second in (self._context, self._context // 3)])
-            return np.pad(found, ((0, 1), (0, 0)))[None]
+            found = []
+            for first in range(0, len(later), self._size):
+                chosen = (first + np.arange(self._size)[self._own]) % len(later)
+                batch = {key: values[chosen].astype(np.int32) for key, values in layouts.items()}
+                for key, values in (("inputs", ids[:, :-1]), ("targets", ids[:, 1:])):
+                    batch[key] = values.astype(np.int32).repeat(len(chosen), 0)
+                batch["weights"] = np.ones_like(batch["inputs"], np.float32)
+                readings = self._read(params, place_batch(cast(Batch, batch), self._mesh))
+                found += list(np.asarray(_first_forecasts(self._mesh)(readings)))
+            require(np.isfinite(found).all(), _NOT_FINITE)
+            return np.pad(np.hstack(found), ((0, 1), (0, 0)))[None]
 
         return audit_causality(
             forecasts, self._model.vocabulary, self._context + 1, rows=1, cuts=self.protocol.audit_cuts
         )
+
+
+@functools.lru_cache(maxsize=4)
+def _reader(model: ModelConfig, execution: Execution, protocol: Protocol) -> Callable[[Params, Batch], Array]:
+    def read(params: Params, batch: Batch) -> Array:
+        readings = functools.partial(_readings, protocol)
+        return jnp.stack(map_logits(readings, params, model, batch, execution)[0], axis=-1)
+
+    assert execution.mesh is not None
+    return jax.jit(read, out_shardings=row_sharding(execution.mesh))
+
+
+@functools.lru_cache(maxsize=4)
+def _first_forecasts(mesh: Mesh) -> Callable[[Array], Array]:
+    return jax.jit(lambda readings: readings[:2, :, 2:], out_shardings=replicated(mesh))
+
+
+def _over_hosts(sums: np.ndarray, block: data.Documents) -> Scores:
+    if jax.process_count() > 1:  # as words, since JAX would round float64
+        sums = process_allgather(sums.view(np.uint32)).view(np.float64).sum(0)
+    require(bool(np.isfinite(sums).all()), _NOT_FINITE)
+    return Scores(sums.T, block.lengths.astype(np.int64) - 1)
 
 
 def _readings(protocol: Protocol, logits: Float[Array, "rows length vocab"], targets: Array) -> Readings:
@@ -168,13 +240,7 @@ def _measures(
     forecasts += [readings.top_1_forecast if top == 1 else readings.top_k_forecast for top in protocol.tops]
     least = [concentration.least_loss(alpha, vocab_size) for alpha in protocol.smoothings] + [0.0] * len(protocol.tops)
     histograms = [
-        concentration.spread_on_knots(np.nan_to_num(np.clip(forecast, low, low + width) - value) / width)
+        concentration.spread_on_knots((np.clip(forecast, low, low + width) - value) / width)
         for value, forecast, low, width in zip(values, forecasts, least, widths(protocol, vocab_size), strict=True)
     ]
     return np.array([*values, -readings.log_probability]), np.array(histograms)
-
-
-def _local_rows(array: Array) -> np.ndarray:
-    """This host's rows, in order. No two devices hold the same, since certifying uses no tensor axis."""
-    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-    return np.concatenate([np.asarray(shard.data) for shard in shards])

@@ -104,13 +104,19 @@ def _built(name: str) -> Any:
     return builder
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
-    """TFDS prints, draws bars and takes from `random`, and has only switches for the whole process."""
+    """TFDS prints, warns of its own new folder, draws bars and takes from `random`. Its switches are all global."""
     from tensorflow_datasets.core.utils import tqdm_utils
 
     with contextlib.ExitStack() as restore, contextlib.redirect_stdout(io.StringIO()):
         restore.callback(random.setstate, random.getstate())
         restore.callback(tqdm_utils.display_progress_bar, tqdm_utils._active)
         tqdm_utils.display_progress_bar(False)
+        logging.getLogger("absl").addFilter(_is_error)
+        restore.callback(logging.getLogger("absl").removeFilter, _is_error)
         yield

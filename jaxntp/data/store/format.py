@@ -83,7 +83,7 @@ class Documents:
         return repeats
 
     def select(self, which: slice | np.ndarray) -> Documents:
-        """By a slice, a mask or ascending indices."""
+        """By a slice, a mask or indices, which must leave the hashes in order."""
         return Documents(self.ids, *(getattr(self, name)[which] for name in COLUMNS))
 
 

@@ -7,7 +7,6 @@ import contextlib
 import csv
 import html
 import io
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import numpy as np
 from etils import epath
 from matplotlib.figure import Figure
 
+from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
 from jaxntp.runs.folder import write_whole
 from jaxntp.study import style
 
@@ -40,11 +40,6 @@ class Column(NamedTuple):
     title: str
     form: str = ""
     """How the page shows a number. The CSV file has every digit. Empty for text."""
-
-
-def rounded_up(bound: float, digits: int) -> str:
-    """An upper bound that is still one when it is printed."""
-    return f"{math.ceil(bound * 10**digits) / 10**digits:,.{digits}f}"
 
 
 class Page:
@@ -139,5 +134,5 @@ def _cell(value: Any, column: Column) -> str:
         return "<td>–</td>"
     if isinstance(value, str):
         return f'<td class="text{" long" * (len(value) > 30)}">{html.escape(value)}</td>'
-    is_bound = column.form.startswith("up")
-    return f"<td>{rounded_up(value, int(column.form[2:])) if is_bound else format(value, column.form)}</td>"
+    outwards = {"up3": rounded_up, "down3": rounded_down}.get(column.form)
+    return f"<td>{outwards(value, 3) if outwards else format(value, column.form)}</td>"

@@ -8,24 +8,23 @@ from typing import Any, NamedTuple
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
+from jaxntp.analysis.certifying.sentences import rounded_up
 from jaxntp.study import style
 from jaxntp.study.history import History, column
 from jaxntp.study.report.page import Page
 
 LOSS = "loss (nats per token)"
 HOLLOW = "Lines are on a fixed sample; a hollow last point is on the whole test split."
-_KINDS = ("certificate", "paper_formula", "estimate")
+_BEHIND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
 class Mark(NamedTuple):
     name: str
-    kind: str
-    about: str
-    loss: float | None
-    gap: float
+    measured: float
+    lower: float | None
+    upper: float
 
 
 def plot_evaluations(panel: Axes, steps: np.ndarray, values: np.ndarray, sampled: int, **look: Any) -> None:
@@ -92,29 +91,29 @@ def norms(page: Page, history: History) -> None:
         figure.colorbar(scale, ax=axes[-1], label="layer", ticks=MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def bounds(page: Page, marks: list[Mark], guessing: float) -> None:
+def bounds(page: Page, marks: list[Mark], guessing: float, unigram: float | None) -> None:
     caption = (
-        "Each bound beside what was measured. A certificate is a measured loss plus a gap; Li et al.'s formulas give a "
-        "gap alone. The scale is logarithmic above 0.1."
+        "What is proved. Each bar ends at an upper bound on the expected loss, and the dot is the loss that was "
+        "measured for it. Only the bars of betting begin at a lower bound. An arrow is a bound beyond the axis."
     )
-    with page.figure("bounds", caption, height=1.2 + 0.27 * len(marks)) as (figure, (panel,)):
+    baselines = [("unigram model", unigram, "--"), ("guessing", guessing, ":")]
+    least = min(unigram or guessing, *(mark.measured if mark.lower is None else mark.lower for mark in marks))
+    most = max(guessing, unigram or 0, *(mark.upper for mark in marks if mark.upper < 1.25 * guessing))
+    margin = max(most - least, 0.1) / 8
+    with page.figure("bounds", caption, height=1.2 + 0.32 * len(marks)) as (figure, (panel,)):
+        color = style.series(0)["color"]
         for row, mark in enumerate(marks):
-            look = style.series(_KINDS.index(mark.kind)) | {"ms": 6, "clip_on": False}
-            if mark.loss is not None:
-                panel.plot([mark.gap, mark.loss], [row, row], color=look["color"], lw=0.6)
-                panel.plot(mark.loss, row, **look)
-            panel.plot(mark.gap, row, mfc="white", **look)
-        line = panel.axvline(guessing, color=style.GREY, ls=":", label=f"guessing, {guessing:.2f}")
-        panel.set_xscale("symlog", linthresh=0.1, linscale=0.5)
-        panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}"))
-        panel.set_yticks(range(len(marks)), [f"{mark.name} ({mark.kind})" for mark in marks])
-        least, most = (
-            min(0, *(2 * mark.gap for mark in marks)),
-            max(guessing, *(mark.loss or mark.gap for mark in marks)),
-        )
-        panel.set(xlabel="nats per token", xlim=(least, 2 * most), ylim=(len(marks) - 0.5, -0.5))
-        keys = [
-            Line2D([], [], color="k", marker="o", mfc=fill, ls="", ms=6, label=name)
-            for name, fill in (("loss", "k"), ("gap", "w"))
-        ]
-        figure.legend(handles=[*keys, line], loc="outside upper right", ncols=3)
+            start, end = mark.measured if mark.lower is None else mark.lower, min(mark.upper, most + margin / 2)
+            panel.plot([min(start, end), end], [row, row], color=color, lw=1.5)
+            panel.plot(end, row, color=color, marker="|" if end == mark.upper else ">", ms=8, mew=1.5)
+            if mark.lower is not None:
+                panel.plot(start, row, color=color, marker="|", ms=8, mew=1.5)
+            panel.plot(mark.measured, row, "o", color="k", ms=4, label=None if row else "measured")
+            figures = rounded_up(mark.upper, 2 if mark.upper < 100 else 0)
+            panel.annotate(figures, (end, row), (6, 0), textcoords="offset points", va="center", bbox=_BEHIND)
+        for name, level, dashes in baselines:
+            if level is not None:
+                panel.axvline(level, color=style.GREY, ls=dashes, lw=1, label=f"{name}, {level:.2f}", zorder=1)
+        panel.set_yticks(range(len(marks)), [mark.name for mark in marks])
+        panel.set(xlabel=LOSS, xlim=(least - margin / 2, most + 1.5 * margin), ylim=(len(marks) - 0.5, -0.5))
+        figure.legend(loc="outside upper right", ncols=3)

@@ -7,14 +7,15 @@ from typing import Any
 
 from jaxntp import bounds
 from jaxntp.analysis.bound import bound_setting
-from jaxntp.analysis.certifying import bundle
+from jaxntp.analysis.certifying import bundle, sentences
 from jaxntp.analysis.certifying.assumptions import FEW_DOCUMENTS, assumptions
+from jaxntp.analysis.certifying.sentences import rounded_up
 from jaxntp.config import Config
 from jaxntp.model.decoder import count_params
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.history import History, read_history
 from jaxntp.study.report import run_figures
-from jaxntp.study.report.page import Column, Page, rounded_up
+from jaxntp.study.report.page import Column, Page
 from jaxntp.study.report.run_figures import Mark
 from jaxntp.training import optimizer_record
 
@@ -34,17 +35,20 @@ def build(run: RunFolder) -> Page:
 
     page = Page(f"Run {run.path.name}")
     page.paragraph(" ".join(_on_training(config, record, history, summary)))
-    page.paragraph(_on_formulas(formulas, config))
+    proved = _proved(summary, certified)
+    if (lead := _on_own_weights(proved)) is not None:
+        page.paragraph(lead)
     page.paragraph(
         f"The certificate is left out, because {changed[0]} has changed since it was issued."
         if changed
         else _on_certificates(certified, config)
     )
+    page.paragraph(_on_formulas(formulas, config))
     _add_losses(page, config, history, summary)
     if config.train.track_norms:
         _add_norms(page, history)
-    if formulas or certified:
-        _add_bounds(page, config, history, formulas, certified)
+    if formulas or proved:
+        _add_bounds(page, config, formulas, proved)
     if (sample := read_sample(run)) is not None:
         page.heading("A sample")
         page.verbatim(sample)
@@ -73,22 +77,42 @@ def overview(run: RunFolder) -> str:
     summary = run.read_json("summary.json") if run.is_finished() else None
     page = Page(f"Run {run.path}")
     page.paragraph(" ".join(_on_training(config, run.read_json("data.json"), history, summary)))
+    if (lead := _on_own_weights(_proved(summary, None))) is not None:
+        page.paragraph(lead)
     run_figures.losses(page, history, math.log(config.model.vocabulary), (summary or {}).get("unigram_loss"))
     return page.fragment()
 
 
+def _proved(summary: Json | None, certified: Json | None) -> Json | None:
+    """The bundle's certificates, or else the summary's. Each set spends its own delta, so they are never mixed."""
+    if certified is None and summary is not None and "certificate" in summary:
+        return summary["certificate"] | {"unigram": summary["unigram_loss"]}
+    return certified
+
+
+def _on_own_weights(proved: Json | None) -> str | None:
+    if proved is None or ("compressed" in proved and not sentences.intervals(proved)):
+        return None
+    lines = [sentences.statement(proved, proved["unigram"]), *sentences.on_halving(proved)]
+    if "declared" in proved and not proved["declared"]["finished"]:
+        lines.append(f"That is for the checkpoint of step {proved['declared']['step']:,}.")
+    if near := proved["near_copies"]:
+        lines.append(f"Of the test documents, {near['share']:.1%} have a near-copy among the training documents.")
+    return " ".join(lines)
+
+
 def _on_training(config: Config, record: Json, history: History, summary: Json | None) -> list[str]:
     step, splits = history.last["step"], record["splits"]
-    sentences = [
+    lines = [
         f"A {config.model.description} model of {count_params(config.model):,} parameters took {step:,} steps"
         + ("" if summary else f" of {config.train.steps:,}, and is unfinished,")
         + f" on {splits['train']['documents']:,} documents."
     ]
     if not history.evaluations:
-        return [*sentences, "It has not been evaluated yet."]
+        return [*lines, "It has not been evaluated yet."]
     last = history.evaluations[-1]
     train, test = last["eval/train_loss"], last["eval/test_loss"]
-    sentences.append(
+    lines.append(
         f"At step {last['step']:,}, on rows of {config.eval_len:,} tokens, its test loss is {test:.3f} nats per token "
         f"and its training loss {train:.3f}, a gap of {test - train:+.3f}. "
         f"Guessing costs {math.log(config.model.vocabulary):.3f}"
@@ -96,15 +120,15 @@ def _on_training(config: Config, record: Json, history: History, summary: Json |
     )
     best = min(history.evaluations, key=lambda row: row["eval/test_loss"])
     if best["eval/test_loss"] < test - 0.05 and best["eval/test_tokens"] == last["eval/test_tokens"]:
-        sentences.append(f"The test loss was lower at step {best['step']:,}: {best['eval/test_loss']:.3f}.")
+        lines.append(f"The test loss was lower at step {best['step']:,}: {best['eval/test_loss']:.3f}.")
     if config.data.test:
-        sentences.append("The test text is another corpus, so the gap includes the difference between the two.")
+        lines.append("The test text is another corpus, so the gap includes the difference between the two.")
     elif splits["test"]["documents"] < FEW_DOCUMENTS:
-        sentences.append(
+        lines.append(
             f"The test split has only {splits['test']['documents']:,} documents, and which ones they are can by itself "
             "open a gap of either sign."
         )
-    return sentences
+    return lines
 
 
 def _paper_formulas(config: Config, record: Json, last: Json) -> list[Json]:
@@ -138,7 +162,9 @@ def _on_formulas(formulas: list[Json], config: Config) -> str:
 
 def _on_certificates(certified: Json | None, config: Config) -> str:
     if certified is None:
-        return "Nothing is proved about this run yet. `jaxntp certify` adds certificates to this page."
+        return "`jaxntp certify` compresses the model, and adds bounds from its training text alone to this page."
+    if on_change := sentences.on_change(certified):
+        return " ".join(on_change)
     about: dict[str, tuple[str, ...]] = {
         "after the training text's own contexts": ("token", "freedman"),
         "on fresh documents": ("document", "held_out"),
@@ -147,8 +173,11 @@ def _on_certificates(certified: Json | None, config: Config) -> str:
         about |= {"on fresh documents": ("document",), "on fresh documents like those of data.test": ("held_out",)}
     clauses = []
     for where, names in about.items():
-        values = [each["value"] for each in certified["bounds"] if each["name"] in names and not each["vacuous"]]
-        clauses.append(f"at most {rounded_up(min(values), 3)} {where}" if values else f"not certified {where}")
+        useful = [each for each in certified["bounds"] if each["name"] in names and not each["vacuous"]]
+        best = min(useful, key=lambda each: each["value"], default=None)
+        clause = f"at most {rounded_up(best['value'], 3)} {where}" if best else f"not certified {where}"
+        verdict = best and sentences.verdict(best, certified["unigram"])
+        clauses.append(f"{clause} (which {verdict})" if verdict else clause)
     return (
         f"Compressed to {certified['compressed']['bytes']:,} bytes and smoothed, the model's expected loss is "
         f"{', and '.join(clauses)}. That holds with probability at least 1 − {certified['delta']:g}, under the "
@@ -201,32 +230,37 @@ def _add_norms(page: Page, history: History) -> None:
     page.table("layers", f"Each layer at step {last['step']:,}.", columns, rows)
 
 
-def _add_bounds(page: Page, config: Config, history: History, formulas: list[Json], certified: Json | None) -> None:
+def _add_bounds(page: Page, config: Config, formulas: list[Json], proved: Json | None) -> None:
     page.heading("Bounds")
-    issued = certified["bounds"] if certified else []
-    marks = [Mark(each["name"], each["kind"], "excess risk", None, each["value"]) for each in formulas]
-    marks += [Mark(each["name"], each["kind"], each["target"], each["value"], each["terms"]["gap"]) for each in issued]
-    for last in history.evaluations[-1:]:
-        test = last["eval/test_loss"]
-        marks.append(Mark("measured", "estimate", "test split", test, test - last["eval/train_loss"]))
-    guessing = math.log(config.model.vocabulary)
-    if marks:
-        run_figures.bounds(page, marks, guessing)
+    issued, guessing = proved["bounds"] if proved else [], math.log(config.model.vocabulary)
+    unigram = proved["unigram"] if proved else None
+    if issued:
+        marks = [
+            Mark(sentences.label(each), each["terms"]["empirical"], each.get("lower"), each["value"]) for each in issued
+        ]
+        run_figures.bounds(page, marks, min(each["guessing"] for each in issued), unigram)
     columns = [
-        Column("name"),
-        Column("kind"),
-        Column("about"),
-        Column("loss", "up3"),
-        Column("gap", "up3"),
+        *(Column(name) for name in ("name", "kind", "about")),
+        *(Column(name, "up3") for name in ("loss", "gap")),
         Column("vacuous"),
+        Column("loss at least", "down3"),
+        Column("beats unigram"),
     ]
-    rows = [
-        (*mark, "yes" if each["vacuous"] else "no") for mark, each in zip(marks, [*formulas, *issued], strict=False)
+    rows: list[tuple[object, ...]] = [
+        (each["name"], each["kind"], "excess risk", None, each["value"], _yes(each["vacuous"]), None, None)
+        for each in formulas
+    ]
+    rows += [
+        (
+            *(sentences.label(each), each["kind"], each["target"], each["value"], each["terms"]["gap"]),
+            *(_yes(each["vacuous"]), each.get("lower"), _yes(each["value"] < unigram)),
+        )
+        for each in issued
     ]
     caption = f"Upper bounds in nats per token. Guessing costs {guessing:.3f}."
     caption += " The formulas take C from the last batch alone." * bool(formulas)
     page.table("bounds", caption, columns, rows)
-    if certified is None:
+    if proved is None:
         return
     if issued:
         columns = [
@@ -236,11 +270,20 @@ def _add_bounds(page: Page, config: Config, history: History, formulas: list[Jso
             Column("delta", ".3g"),
         ]
         errors = [
-            (each["name"], each["top_1_error"]["value"], each["top_10_error"]["value"], each["delta"])
+            (
+                sentences.label(each),
+                each["top_1_error"]["value"],
+                each["top_10_error"]["value"],
+                each["top_1_error"]["delta"],
+            )
             for each in issued
         ]
         page.table(
             "errors", "Upper bounds on the share of tokens missed. One near 1 or above says nothing.", columns, errors
         )
-    withheld = [f"{each['name']} is withheld. {each['reason']}" for each in certified["withheld"]]
-    page.bullets([*withheld, *(f"Assumed: {line}" for line in assumptions(issued)), *certified["notes"]])
+    withheld = [f"{each['name']} is withheld. {each['reason']}" for each in proved["withheld"]]
+    page.bullets([*withheld, *(f"Assumed: {line}" for line in assumptions(issued)), *proved["notes"]])
+
+
+def _yes(answer: bool) -> str:
+    return "yes" if answer else "no"

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxntp import data, hosts
+from jaxntp.analysis.certifying.own_weights import for_summary
 from jaxntp.config import Config
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder, write_whole
@@ -57,7 +58,7 @@ def run_cell(sweep: RunFolder, cell: Cell, lengths: Sequence[int]) -> str | None
     """Why the cell failed, if it did. The reason is kept beside its folder until it succeeds."""
     run, failure = RunFolder(sweep.path / cell.folder), sweep.path / f"{cell.folder}{FAILURE}"
     try:
-        outcome = train(cell.config, run.path)
+        outcome = train(cell.config, run.path, certify=for_summary)
         if outcome.summary is None:
             outcome.pass_signal_on()
         scores = _scores(outcome.model, run.read_config(), cell.config, lengths)

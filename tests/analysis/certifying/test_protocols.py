@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxntp.analysis.certifying import bundle, issuing, protocols, statements
+from jaxntp.analysis.certifying import bundle, issuing, own_weights, protocols, statements, verifying
 from jaxntp.analysis.certifying.protocols import FIRST, Kind
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder
@@ -41,7 +41,7 @@ def released(tmp_path, monkeypatch):
 
 
 def verify(folder):
-    return issuing.verify(RunFolder.at(folder), issuing.Options(train=["corpus.jsonl"]))
+    return verifying.verify(RunFolder.at(folder), issuing.Options(train=["corpus.jsonl"]))
 
 
 def edit(folder, change):
@@ -78,7 +78,9 @@ def test_a_fifth_kind_in_a_later_protocol_leaves_stored_bundles_verifying(releas
     monkeypatch.setattr(protocols, "CURRENT", LATER)
     monkeypatch.setattr(issuing, "compress", lambda *_, **__: (weights, []))
 
-    report = issuing.certify(RunFolder.at(released.parent), issuing.Options(train=["corpus.jsonl"]))
+    report = issuing.certify(
+        RunFolder.at(released.parent), issuing.Options(train=["corpus.jsonl"]), own_weights.Settings()
+    )
     document, token, _, _, fifth = report["bounds"]
     width = math.log(1 + (1 - fifth["smoothing"]) * 300 / fifth["smoothing"])
     assert fifth["smoothing"] in (0.5, 0.2)
@@ -88,7 +90,7 @@ def test_a_fifth_kind_in_a_later_protocol_leaves_stored_bundles_verifying(releas
     assert (document["bits"], token["bits"]) == pytest.approx((bits, bits + 40))
 
     for folder, name in ((silent, "jaxntp-1"), (naming, "jaxntp-1"), (released, "later")):
-        problems, recomputed, largest = verify(folder)
+        problems, recomputed, largest, _ = verify(folder)
         assert (problems, recomputed["protocol"]["name"]) == ([], name) and largest < 1e-5
 
 

@@ -4,9 +4,10 @@ import pytest
 from scipy import special
 
 from jaxntp.analysis.certifying import assumptions, counted
+from jaxntp.analysis.certifying import scoring as scoring_module
 from jaxntp.analysis.certifying.protocols import FIRST
 from jaxntp.bounds.concentration import KNOTS
-from jaxntp.config import Config, ModelConfig
+from jaxntp.config import ModelConfig
 from jaxntp.data.tokenizers.kinds import ByteTokenizer, Fit
 from jaxntp.errors import UserError
 from jaxntp.model import decoder, execution
@@ -47,18 +48,27 @@ def test_a_model_with_no_preference_is_never_right_and_one_with_nan_is_refused(s
         scorer.tally(place(random_params(MODEL, scale=np.nan)), [as_documents(TEXTS)])
 
 
-def test_attention_that_looks_ahead_fails_the_audit_and_voids_all_four(scoring, random_params, monkeypatch):
+def test_a_forecast_that_is_nan_is_refused_though_the_loss_is_finite():
+    readings = scoring_module.Readings(*np.array([[-1.0], [1], [np.nan], [0.5], [0.1]]))
+    with pytest.raises(UserError, match="NaN"):
+        scoring_module.add_up([(readings, np.ones(1))], FIRST, 30)
+
+
+@pytest.mark.parametrize("layout", [{"data": 2, "tensor": 2}, {"fsdp": 4}])
+def test_a_documents_score_is_the_same_alone_and_packed_on_any_mesh(scoring, random_params, as_documents, layout):
+    (one, _, place), (many, _, spread), params = scoring(MODEL, 6), scoring(MODEL, 6, **layout), random_params(MODEL)
+    alone = np.vstack([one.scores(place(params), as_documents([text])).sums for text in TEXTS])
+    np.testing.assert_allclose(many.scores(spread(params), as_documents(TEXTS)).sums, alone, rtol=1e-5)
+
+
+def test_attention_that_looks_ahead_fails_the_audit(scoring, random_params, monkeypatch):
     scorer, _, place = scoring(MODEL, 6)
     params = place(random_params(MODEL))
     assert scorer.audit(params).causal
     monkeypatch.setattr(execution, "flash_attention", lambda q, k, v, *_, **__: (jnp.roll(v, -1, 1), jnp.zeros(())))
-    audit = scoring(MODEL, 6)[0].audit(params)
-    split = {"lines_or_paragraphs": 0, "dependent_pieces": 0}
-    record = {"tokenizer": {"origin": "held_out"}, "splits": {"train": split, "test": split}}
-    standings = assumptions.standings(FIRST, Config(), record, audit, test_documents=9, start_saw_test=False)
-    assert {each.refusal for each in standings.values()} == {
-        "The causality audit failed: position 0 sees the token at 1."
-    }
+    monkeypatch.setattr(scoring_module, "_reader", scoring_module._reader.__wrapped__)
+    standing = assumptions.audited(assumptions.Standing([], None), scoring(MODEL, 6)[0].audit(params).leak)
+    assert standing.refusal == "The causality audit failed: position 0 sees the token at 1."
 
 
 def test_copies_count_once_across_blocks_and_what_a_tokenizer_can_have_seen_never(as_documents, monkeypatch):

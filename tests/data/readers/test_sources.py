@@ -71,7 +71,7 @@ SAME = {
 
 
 def fingerprint(source):
-    return open_store([str(source)], DataConfig(), ByteTokenizer(), None).fingerprint
+    return open_store([str(source)], DataConfig(), ByteTokenizer()).fingerprint
 
 
 @pytest.mark.parametrize("name", SAME)

@@ -1,0 +1,187 @@
+"""Which of two models is better on fresh documents, in bits per byte, whatever their tokenizers. Every host calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxntp import data, hosts, progress
+from jaxntp.analysis.certifying import assumptions, intervals, own_weights, protocols, seen
+from jaxntp.analysis.certifying.counted import Counted, unfitted
+from jaxntp.analysis.certifying.scoring import Scorer
+from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up, with_probability
+from jaxntp.bounds import mean_interval
+from jaxntp.config import DataConfig
+from jaxntp.config.checks import require
+from jaxntp.data.documents import Cut, make_document
+from jaxntp.runs.language_model import LanguageModel
+
+Report = dict[str, Any]
+
+CAP = 8.0
+"""Bits per byte: what it costs to copy the text."""
+CLIP = 0.25
+DEFAULT_WEIGHT_LIMIT = 8192
+_TOKENS_AT_ONCE = 2**22
+
+
+class Settings(NamedTuple):
+    delta: float
+    weight_limit: int
+    width: float | None
+    until_decided: bool
+    clipped: bool
+
+
+def compare(
+    models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig, mesh: Mesh, settings: Settings
+) -> Report:
+    text, fingerprint, assumed, left_out = hosts.together(lambda: _held_out(models, sources, reading))
+    hosts.require_same("the text to score", [fingerprint, *text.size()])
+    scorers = [Scorer.exact(model.config, model.context, mesh, protocols.CURRENT) for model in models]
+    for name, scorer, model in zip("AB", scorers, models, strict=True):
+        refusal = assumptions.audited(assumptions.Standing([], None), scorer.audit(model.params).leak).refusal
+        require(refusal is None, f"{name} cannot be compared. {refusal}")
+
+    sizes, costs, lost = np.empty(0), np.empty((2, 0)), np.zeros(2, int)
+    advance, stopping = progress.counter("scoring both", text.size()[1]), settings.width or settings.until_decided
+    for block in text.growing():
+        for chosen in np.array_split(np.arange(len(block)), min(len(block), 1 + block.tokens // _TOKENS_AT_ONCE)):
+            part = block.select(chosen)
+            texts = _texts(part, text.tokenizer)
+            size = np.array([len(each.encode()) for each in texts])
+            bits = np.array([_bits(*each, texts, part) for each in zip(models, scorers, strict=True)])
+            sizes, costs = np.append(sizes, size), np.hstack([costs, bits / size])
+            lost += np.isinf(bits).sum(1)
+            advance(part.tokens - len(part))
+        if stopping and hosts.gather(_is_enough(_gains(costs, sizes, settings), settings))[0]:
+            break
+
+    w, found = intervals.weights(sizes, settings.weight_limit), _gains(costs, sizes, settings)
+    sides = {
+        name: {
+            "bits_per_byte": float(np.average(np.minimum(cost, CAP), weights=w)),
+            "capped": int((cost >= CAP).sum()),
+            "not_round_tripped": int(count),
+            "step": model.step,
+            **own_weights.identity(model),
+        }
+        for name, model, cost, count in zip("AB", models, costs, lost, strict=True)
+    }
+    report = found | {
+        "kind": "certificate",
+        "delta": settings.delta,
+        "documents": len(sizes),
+        "bytes": int(sizes.sum()),
+        "unscored": text.size()[0] - len(sizes),
+        "left_out": left_out,
+        "weight_limit": settings.weight_limit,
+        "share_past_limit": float(np.maximum(sizes - settings.weight_limit, 0).sum() / sizes.sum()),
+        "models": sides,
+        "fingerprint": fingerprint,
+        "assumptions": assumed,
+        "notes": seen.warnings(text, None, "document") + _notes(w, sides),
+    }
+    return {"statement": _statement(report)} | report
+
+
+def _held_out(
+    models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig
+) -> tuple[Counted, str, list[str], int]:
+    """What no model or tokenizer is known to have seen; the text's fingerprint; the assumptions; how many are not."""
+    if sources:
+        store = data.prepared_store(sources) or data.open_store(sources, reading, data.ByteTokenizer())
+        tokenizer, offered = store.tokenizer, store.documents
+    else:
+        first = next((model for model in models if model.run), None)
+        require(first is not None, "Neither model was trained here, so there is no test split. Give --data SOURCE.")
+        assert first is not None and first.run is not None
+        config = first.run_config()
+        corpus = data.reopen_corpus(first.run.path, config.data)
+        require(
+            config.data.split == "document",
+            "A run with data.split=cluster is compared on other text than its corpus. Give --data SOURCE.",
+        )
+        store, tokenizer, offered = corpus.test_store, corpus.tokenizer, corpus.test
+    documents = seen.unseen(models, offered, store)
+    for model in models:
+        documents = documents.select(slice(unfitted(documents, model.tokenizer)))
+    standing = assumptions.other_text(models, store, documents)
+    require(standing.refusal is None, f"{standing.refusal}")
+    text = Counted(documents, tokenizer)
+    return text, store.text_fingerprint, standing.assumptions, len(offered) - text.size()[0]
+
+
+def _texts(documents: data.Documents, tokenizer: data.Tokenizer) -> list[str]:
+    texts = [tokenizer.decode(documents[index][1:-1]) for index in range(len(documents))]
+    for text, content_hash in (
+        () if isinstance(tokenizer, data.ByteTokenizer) else zip(texts, documents.hashes, strict=True)
+    ):
+        require(
+            getattr(make_document(text, Cut.WHOLE), "content_hash", None) == content_hash,
+            "The text cannot be read back from its tokens, since the tokenizer changed it. Give it with --data.",
+        )
+    return texts
+
+
+def _bits(model: LanguageModel, scorer: Scorer, texts: list[str], documents: data.Documents) -> np.ndarray:
+    """Each text's code length; infinite if its tokens do not give it back, so that dropping text gains nothing."""
+    tokenizer = model.tokenizer
+    bodies = tokenizer.encode_batch(texts)
+    ids = [np.concatenate([[tokenizer.bos_id], body, [tokenizer.eos_id]]).astype(np.int32) for body in bodies]
+    lengths = np.array([len(each) for each in ids])
+    own = data.Documents(np.concatenate(ids), documents.hashes, lengths.cumsum() - lengths, lengths, documents.cuts)
+    kept = [tokenizer.decode(body) == text for body, text in zip(bodies, texts, strict=True)]
+    return np.where(kept, scorer.scores(model.params, own).sums[:, 0] / math.log(2), np.inf)
+
+
+def _gains(costs: np.ndarray, sizes: np.ndarray, settings: Settings) -> Report:
+    x, w = np.subtract(*costs.clip(0, CAP)), intervals.weights(sizes, settings.weight_limit)
+
+    def interval(limit: float) -> Report:
+        values, delta = x.clip(-limit, limit), settings.delta / (1 + settings.clipped)
+        lower, upper = mean_interval(values, w, low=-limit, high=limit, delta=delta)
+        winner = "B" if lower > 0 else "A" if upper < 0 else None
+        return {"gain": float(np.average(values, weights=w)), "lower": lower, "upper": upper, "winner": winner}
+
+    return interval(CAP) | ({"clipped_gain": interval(CLIP) | {"clip": CLIP}} if settings.clipped else {})
+
+
+def _is_enough(found: Report, settings: Settings) -> bool:
+    decided = found["winner"] is not None or not settings.until_decided
+    return decided and found["upper"] - found["lower"] <= (settings.width or math.inf)
+
+
+def _statement(report: Report) -> str:
+    opening, basis = with_probability(report["delta"]), f"({report['documents']:,} held-out documents)"
+    if report["winner"] is None:
+        return (
+            f"Undecided: {opening.lower()}, B saves between {rounded_down(report['lower'], 4)} and "
+            f"{rounded_up(report['upper'], 4)} bits per byte over A {basis}, so either may be the better."
+        )
+    loser, least, most = "A", report["lower"], report["upper"]
+    if report["winner"] == "A":
+        loser, least, most = "B", -most, -least
+    return (
+        f"{opening}, {report['winner']} beats {loser} on fresh documents from the same source by at least "
+        f"{rounded_down(least, 4)} and at most {rounded_up(most, 4)} bits per byte {basis}."
+    )
+
+
+def _notes(w: np.ndarray, sides: Report) -> list[str]:
+    found = [
+        f"{name}'s tokenizer does not give back {side['not_round_tripped']:,} of the documents, which cost it "
+        f"{CAP:g} bits per byte."
+        for name, side in sides.items()
+        if side["not_round_tripped"]
+    ]
+    if w.mean() < 0.1:
+        found.append(
+            "The documents are short beside --weight-limit, which widens the interval. It must be chosen from what "
+            "you know of the source: if you try G values, divide --delta by G."
+        )
+    return found

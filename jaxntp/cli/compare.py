@@ -1,0 +1,67 @@
+"""Prove how many bits per byte B saves over A on fresh documents, whatever their tokenizers."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import jaxntp
+from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
+from jaxntp.cli.devices import add_cluster_flags, set_up_process
+from jaxntp.cli.flags import add_interval_flags, add_reader_flags, reader_flags
+from jaxntp.cli.output import add_json_flag, print_json, print_list, print_table, stdout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a run folder, a Hugging Face folder or a hub id")
+    parser.add_argument("b", metavar="B", help="another")
+    parser.add_argument(
+        "--data",
+        action="append",
+        default=[],
+        metavar="SOURCE",
+        help="text that neither has seen (default: the first run's test split). May be repeated",
+    )
+    parser.add_argument("--until-decided", action="store_true", help="stop scoring once there is a winner")
+    add_interval_flags(parser, "bits per byte", "bytes (default: 8,192)")
+    parser.add_argument(
+        "--clipped", action="store_true", help="also bound the gain clipped to 0.25, which needs fewer documents"
+    )
+    add_json_flag(parser)
+    add_reader_flags(parser)
+    add_cluster_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxntp import hosts
+
+    set_up_process(args)
+    names = ("delta", "until_decided", "width", "weight_limit", "length", "clipped", "fsdp")
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    report = jaxntp.compare(args.a, args.b, args.data, progress=True, **given, **reader_flags(args))
+    if hosts.is_first():
+        (print_json if args.json else _print_report)(report)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    stdout.print(report["statement"], style="bold")
+    print_list("Assumed", report["assumptions"])
+    print_table(
+        ("model", "bits per byte", "window", "capped at 8", "not round-tripped"),
+        [
+            (name, f"{side['bits_per_byte']:.4f}", side["length"], side["capped"], side["not_round_tripped"])
+            for name, side in report["models"].items()
+        ],
+    )
+    stdout.print(
+        f"B saved {report['gain']:.4f} on {report['bytes']:,} bytes. A document weighs as at most "
+        f"{report['weight_limit']:,} bytes, and {report['share_past_limit']:.1%} of the bytes lie past that. Documents "
+        f"not scored: {report['unscored']:,} by stopping early, and {report['left_out']:,} as copies or possibly seen."
+    )
+    if clipped := report.get("clipped_gain"):
+        stdout.print(
+            f"Clipped to ±{clipped['clip']:g} in each document, B's gain is between "
+            f"{rounded_down(clipped['lower'], 4)} and {rounded_up(clipped['upper'], 4)}. That is not the difference "
+            "in loss: its sign may differ if a model fails rarely but badly."
+        )
+    print_list("Notes", report["notes"])
