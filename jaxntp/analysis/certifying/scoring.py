@@ -187,7 +187,7 @@ class Scorer:
                 batch["weights"] = np.ones_like(batch["inputs"], np.float32)
                 readings = self._read(params, place_batch(cast(Batch, batch), self._mesh))
                 found += list(np.asarray(_first_forecasts(self._mesh)(readings)))
-            require(np.isfinite(found).all(), _NOT_FINITE)
+            require(bool(np.isfinite(found).all()), _NOT_FINITE)
             return np.pad(np.hstack(found), ((0, 1), (0, 0)))[None]
 
         return audit_causality(
