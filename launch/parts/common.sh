@@ -82,7 +82,7 @@ require_words() {
 }
 
 # Whether the command takes --cluster and --coordinator. The others reject them.
-joins_hosts() { [[ ${words[0]} =~ ^(train|sweep|eval|certify|doctor)$ ]]; }
+joins_hosts() { [[ ${words[0]} =~ ^(train|sweep|eval|certify|compare|doctor)$ ]]; }
 
 # Turn --source into an absolute path, unless it is a git URL.
 resolve_source() {
