@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(PYTEST) -m "not slow"
 
-# These download two small Hugging Face models and compare against PyTorch.
+# These start several processes, or download two small Hugging Face models and compare against PyTorch.
 test-slow: $(VENV)/.installed-test $(VENV)/.installed-oracle
 	$(PYTEST) -m slow
 

@@ -9,9 +9,14 @@ from jaxntp.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_EXAMPLES = [
+    pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name == "extending.md" else ())
+    for page in PAGES
+    if ">>> " in page.read_text()
+]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if ">>> " in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_every_example_gives_what_the_page_shows(page, tiny_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     results = doctest.testfile(str(page), module_relative=False, globs={"run": tiny_run}, encoding="utf-8")

@@ -28,6 +28,7 @@ def test_a_second_export_to_one_folder_is_refused(command, tiny_run, exported):
     assert "already exists" in error
 
 
+@pytest.mark.slow
 def test_training_starts_at_the_loss_of_a_hugging_face_model_and_resumes_without_it(
     command, exported, tmp_path, monkeypatch
 ):

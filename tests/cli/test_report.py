@@ -10,6 +10,7 @@ from scipy import special
 
 import jaxntp
 from jaxntp import data
+import jaxntp
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.history import read_history
 from jaxntp.study.report.page import rounded_up
@@ -31,8 +32,12 @@ class Parsed(html.parser.HTMLParser):
 def test_a_runs_page_holds_its_files_asks_for_nothing_and_keeps_text_as_text(command, tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "<b>$a$ & 猫")
     (run / "sample.txt").write_text("</pre><script>alert(1)</script>")
+    summary = json.loads((run / "summary.json").read_text())
+    proved = jaxntp.certify(run, compress=False)
+    summary["certificate"] = {key: proved[key] for key in ("delta", "bounds", "withheld", "near_copies", "notes")}
+    (run / "summary.json").write_text(json.dumps(summary))
     assert command("report", run)[0] == 0
-    page, summary = Parsed(run / "report.html"), json.loads((run / "summary.json").read_text())
+    page = Parsed(run / "report.html")
     assert run.name in page.text and "<script>alert(1)" in page.text
     assert not {"script", "b"} & {tag for tag, _ in page.tags}
     assert all(

@@ -38,6 +38,7 @@ def assert_same_metrics(run, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), *rows)
 
 
+@pytest.mark.slow
 def test_two_hosts_train_to_one_devices_metrics_and_the_first_prints(two_hosts, tiny_settings, tiny_run, tmp_path):
     (out, _), (silent, _) = outputs(
         two_hosts("train", *tiny_settings, "mesh.fsdp=2", "--out", tmp_path / "run", "--json")

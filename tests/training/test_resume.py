@@ -45,6 +45,7 @@ def finish_and_compare(settings, run, unbroken):
     jax.tree.map(np.testing.assert_array_equal, jaxntp.load(run).params, jaxntp.load(unbroken).params)
 
 
+@pytest.mark.slow
 def test_sigint_and_then_sigterm_in_a_later_epoch_save_and_lose_nothing(settings, unbroken, start, wait_for, tmp_path):
     steps_per_epoch = json.loads((unbroken / "data.json").read_text())["rows"] / 8
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -96,6 +97,7 @@ def test_a_full_disk_stops_with_a_message_and_the_run_resumes_once_there_is_room
     finish_and_compare(settings, run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_first_checkpoint_that_cannot_be_written_gets_one_true_message(settings, start, tmp_path):
     limited = ["sh", "-c", 'ulimit -f 40; JAX_ENABLE_COMPILATION_CACHE=false exec "$@"', "sh"]
     process = start("train", *settings, "model.width=64", "train.save_every=2", "--out", tmp_path, prefix=limited)

@@ -95,7 +95,8 @@ def _built(name: str) -> Any:
             with contextlib.suppress(ImportError):
                 importlib.import_module(f"tensorflow_datasets.text.{name.partition('/')[0]}")
             builder = tfds.builder(name)
-        if not builder.is_prepared():
+            prepared = builder.is_prepared()
+        if not prepared:
             _log.info("downloading and building %s%s in %s", PREFIX, name, builder.data_dir)
             with _unseen():
                 builder.download_and_prepare(

@@ -20,6 +20,7 @@ from jaxntp.config import Config, ModelConfig, TrainConfig
 from jaxntp.config.loading import load_config
 from jaxntp.model.changes import Change
 from jaxntp.training.optimizer import make_optimizer
+from jaxntp.training.run import train
 
 pytest.importorskip("constriction")
 
@@ -77,11 +78,12 @@ def test_descent_moves_each_coefficient_by_its_finite_difference(random_params, 
 
 
 @pytest.fixture(scope="module")
-def settings(tiny_settings, tiny_run, tmp_path_factory):
+def settings(tiny_settings, tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("changes"), np.random.default_rng(0)
     texts = {" ".join(rng.choice(["ah", "aha", "ha", "haha"], 4)) for _ in range(200)}
     (folder / "laughs.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in sorted(texts)))
-    base = shutil.copytree(tiny_run, folder / "base")
+    base, bold = folder / "base", ["train.learning_rate=0.05", "train.track_norms=false", "mesh.data=1"]
+    train(load_config(None, [*tiny_settings, *bold]), base)
     kept = [word for word in tiny_settings if not word.startswith(("data.train", "data.tokenizer"))]
     own = [f"data.train={folder}/laughs.jsonl", "data.seq_len=20", "train.learning_rate=0.3", "mesh.data=1"]
     return [*kept, *own, f"train.init_from={base}", "train.subspace=60", "train.track_norms=false"]
@@ -99,9 +101,9 @@ def test_each_bound_from_training_text_pays_for_the_changes_file_alone(tuned):
     bits = 8 * file.stat().st_size + 2 * math.log2(8 * file.stat().st_size)
     assert bits < 900 and bounds["freedman"]["bits"] == pytest.approx(bits + 3)
 
-    train = data.reopen_corpus(run.path, run.config.data).train
-    rows = np.array([np.pad(train[index], (0, 21 - train.lengths[index])) for index in range(len(train))])
-    real = np.arange(20) < train.lengths[:, None] - 1
+    texts = data.reopen_corpus(run.path, run.config.data).train
+    rows = np.array([np.pad(texts[index], (0, 21 - texts.lengths[index])) for index in range(len(texts))])
+    real = np.arange(20) < texts.lengths[:, None] - 1
     base, coded = (
         -np.take_along_axis(
             special.log_softmax(np.asarray(jaxntp.load(place).logits(rows[:, :-1]), float), -1), rows[:, 1:, None], -1
@@ -133,13 +135,14 @@ def test_the_summary_and_the_report_carry_the_interval_that_certify_gives(tuned)
     )
 
 
-def test_the_export_is_merged_and_the_bundle_needs_its_very_base(tuned, tmp_path, command, tiny_run):
+def test_the_export_is_merged_and_the_bundle_needs_its_very_base(tuned, tmp_path, command):
     run, _ = tuned
     jaxntp.export(run, tmp_path / "merged")
     ids = np.arange(97, 107)
     np.testing.assert_allclose(jaxntp.load(tmp_path / "merged").logits(ids), run.model.logits(ids), atol=1e-5)
     bundle = shutil.copytree(run.path / "certificate", tmp_path / "published")
-    status, out, _ = command("certify", "--verify", bundle, "--base", tiny_run)
+    moved = shutil.copytree(run.config.train.init_from, tmp_path / "moved")
+    status, out, _ = command("certify", "--verify", bundle, "--base", moved)
     assert status == 0 and "training text alone" in out and "taken on trust" in out
     for words, message in ((["--verify", bundle], "SHA-256"), ([run.path], "no longer holds the weights")):
         status, _, err = command("certify", *words, "--base", tmp_path / "merged")
