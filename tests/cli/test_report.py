@@ -10,7 +10,6 @@ from scipy import special
 
 import jaxntp
 from jaxntp import data
-import jaxntp
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.history import read_history
 from jaxntp.study.report.page import rounded_up
