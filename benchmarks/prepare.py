@@ -35,7 +35,7 @@ MOST_MEGABYTES, MOST_MEMORY_GROWTH, MOST_SLOWDOWN, LEAST_RATIO = 1000, 1.25, 1.2
 
 
 def write_text(path: Path, megabytes: float, characters: int) -> None:
-    library = "\n".join(document.text for document in Text((), DataConfig(), None).documents("reading"))
+    library = "\n".join(document.text for document in Text((), DataConfig()).documents("reading"))
     rng, written = random.Random(0), 0
     with path.open("wb") as file:
         while written < megabytes * 1e6:

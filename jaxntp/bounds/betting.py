@@ -43,6 +43,7 @@ def mean_interval(
     """
     x = _numbers("values", values)
     w = np.ones_like(x) if weights is None else _numbers("weights", weights)
+    slack = 2.0**-23 * max(abs(low), abs(high))  # a limit that was applied in float32 may have been rounded outwards
     for holds, message in (
         (-math.inf < low < high < math.inf, f"low is {low} and high is {high}; they must be finite, with low < high."),
         (0 < delta < 1, f"delta is {delta}; it must be above 0 and below 1."),
@@ -50,7 +51,7 @@ def mean_interval(
         (len(w) == len(x), f"There are {len(x)} values and {len(w)} weights. Give one weight for each value."),
         (((w > 0) & (w <= 1)).all(), "Each weight must be above 0 and at most 1, such as min(tokens, L) / L."),
         (
-            ((x >= low) & (x <= high)).all(),
+            ((x >= low - slack) & (x <= high + slack)).all(),
             f"Some values are outside [{low}, {high}]. Cap them at limits that were fixed without seeing them.",
         ),
         (pool is None or w.sum() * (1 - 1e-9) <= pool < math.inf, f"pool is {pool}, less than the weights drawn."),
@@ -58,6 +59,7 @@ def mean_interval(
         if not holds:
             raise UserError(message)
     options: dict[str, Any] = {"low": float(low), "high": float(high), "delta": delta / 2, "bits": bits, "pool": pool}
+    x = x.clip(low, high)
     return lower_bound(x, w, **options), upper_bound(x, w, **options)
 
 

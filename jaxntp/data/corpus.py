@@ -42,7 +42,7 @@ class Corpus:
         self.tokenizer, self.from_strings = tokenizer, from_strings
         self._config = absolute_sources(config)
         self._stores = {"train": store} | ({"test": test_store} if test_store else {})
-        self.test_store = test_store or store
+        self.train_store, self.test_store = store, test_store or store
         self._splits = split(store, test_store, tokenizer, config, text_name(config.train, from_strings))
         self.train, self.test = self._splits.train, self._splits.test
         self.fingerprint = digest_of([store.fingerprint, test_store.fingerprint]) if test_store else store.fingerprint
@@ -87,7 +87,7 @@ class Corpus:
         if not self._config.train:
             self.tokenizer.save(folder / TOKENS_FOLDER)
             for name in (*ARRAY_FILES, MANIFEST):
-                copy_file(self._stores["train"].folder / name, folder / TOKENS_FOLDER / name)
+                copy_file(self.train_store.folder / name, folder / TOKENS_FOLDER / name)
         write_file(folder / RECORD_FILE, json.dumps(self.record(), indent=2).encode() + b"\n")
 
 

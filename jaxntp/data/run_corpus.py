@@ -158,13 +158,10 @@ def trained_on(run: epath.Path, hashes: np.ndarray, text_fingerprint: str, split
     """
     record = read_versioned(run / RECORD_FILE)
     stores, own_split = record["stores"], record.get("split", "document")
-    first, last = (np.uint64(int(bound, 16)) for bound in record["splits"]["train"]["hashes"])
-    inside = (hashes >= first) & (hashes <= last)
+    inside = _in_training_range(record, hashes)
     if text_fingerprint == stores["train"]["text_fingerprint"]:
         return inside | (own_split != split)
-    if text_fingerprint != stores.get("test", {}).get("text_fingerprint") and (
-        trained := _store_at_hand(record, "train", load_tokenizer(run))
-    ):
+    if text_fingerprint != stores.get("test", {}).get("text_fingerprint") and (trained := _trained_store(run)):
         inside |= own_split != "document"
         return (among(hashes, trained.documents.hashes) & inside) | among(hashes, trained.cut_files)
     return np.zeros(len(hashes), bool)
@@ -172,11 +169,34 @@ def trained_on(run: epath.Path, hashes: np.ndarray, text_fingerprint: str, split
 
 def trained_on_files(run: epath.Path, store: Store) -> bool:
     """Whether the run is known to have trained on the store's files cut into other documents, which hashes miss."""
-    trained = _store_at_hand(read_versioned(run / RECORD_FILE), "train", load_tokenizer(run))
+    trained = _trained_store(run)
     if trained is None or trained.text_fingerprint == store.text_fingerprint:
         return False
     same_field = trained.manifest["reader"]["field"] == store.manifest["reader"]["field"]
     return same_field and trained.manifest.get("content_digest", "") == store.manifest.get("content_digest")
+
+
+def trained_documents(run: epath.Path) -> Documents | None:
+    """Those that the run may well have trained on, if its tokens are at hand."""
+    if (store := _trained_store(run)) is None:
+        return None
+    record, documents = read_versioned(run / RECORD_FILE), store.documents
+    if record.get("split") == "cluster":
+        return documents
+    return documents.select(_in_training_range(record, documents.hashes))
+
+
+def _in_training_range(record: dict[str, Any], hashes: np.ndarray) -> np.ndarray:
+    first, last = (np.uint64(int(bound, 16)) for bound in record["splits"]["train"]["hashes"])
+    return (hashes >= first) & (hashes <= last)
+
+
+def _trained_store(run: epath.Path) -> Store | None:
+    record, tokenizer = read_versioned(run / RECORD_FILE), load_tokenizer(run)
+    if not record["sources"]["train"]:
+        with contextlib.suppress(MissingSource):
+            return _kept_store(run, record["stores"]["train"], tokenizer)
+    return _store_at_hand(record, "train", tokenizer)
 
 
 def _store_at_hand(record: dict[str, Any], name: str, tokenizer: Tokenizer) -> Store | None:

@@ -132,3 +132,11 @@ def test_a_pytorch_tensor_with_a_gradient_gives_that_interval_too():
 def test_bad_input_is_refused_and_never_mended(values, options, message):
     with pytest.raises(UserError, match=message):
         mean_interval(values, **({"low": 0, "high": 7} | options))
+
+
+@pytest.mark.parametrize("vocabulary", [1024, 32000, 50257])
+def test_losses_that_were_capped_in_float32_count_as_at_the_cap(vocabulary):
+    cap, losses = float(np.log(vocabulary)), np.array([3, 4, 20] * 10, np.float32)
+    rounded, exact = losses.clip(max=np.float32(cap)), losses.astype(float).clip(max=cap)
+    assert float(rounded.max()) > cap
+    assert mean_interval(rounded, low=0, high=cap) == mean_interval(exact, low=0, high=cap)

@@ -109,7 +109,9 @@ def test_what_two_hosts_certify_verifies_on_one(two_hosts, tiny_run, command, tm
 def test_two_hosts_compare_as_one_does(two_hosts, tiny_run, command):
     (out, _), _ = outputs(two_hosts("compare", tiny_run, tiny_run, "--until-decided", "--json"))
     alone = json.loads(command("compare", tiny_run, tiny_run, "--json")[1])
-    assert json.loads(out)["models"]["B"] == pytest.approx(alone["models"]["B"], rel=1e-5)
+    assert json.loads(out)["models"]["B"]["bits_per_byte"] == pytest.approx(
+        alone["models"]["B"]["bits_per_byte"], rel=1e-5
+    )
 
 
 @pytest.mark.slow

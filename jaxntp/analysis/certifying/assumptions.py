@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxntp import data
+from jaxntp.analysis.certifying import seen
 from jaxntp.analysis.certifying.protocols import Protocol
-from jaxntp.analysis.certifying.seen import lineage
 from jaxntp.config import Config
 from jaxntp.runs.language_model import LanguageModel
 
@@ -63,6 +63,11 @@ def held_out(config: Config, record: dict[str, Any], *, test_documents: int, sta
     ]
     if config.data.test:
         further.append("The source is that of data.test, which may not be that of the training text.")
+    elif record.get("split") == "cluster" and origin == "held_out":
+        further.append(
+            "The source is that of the clusters which the tokenizer did not see. Large clusters are rarer among "
+            "those than in the corpus."
+        )
     if start:
         further.append(f"The starting weights ({start}) never saw the test documents.")
     further.append("This is not the best of several runs, checkpoints or settings: the best of J needs delta/J.")
@@ -81,15 +86,12 @@ def other_text(models: Sequence[LanguageModel], store: data.Store, documents: da
         "None of these documents, or a near-copy, shaped the weights or the tokenizer. Only you can know that.",
         "They had no say in the choice of a model, the window or the weight limit: the best of J needs delta/J.",
     ]
-    content, runs = (
-        store.manifest.get("content_digest"),
-        (each for m in models for each in lineage(m.run and m.run.path)),
-    )
+    content = store.manifest.get("content_digest")
     fits = [model.tokenizer.fit for model in models if model.tokenizer.fit]
     cut_otherwise = any(
         fit.content_digest == content and fit.text_fingerprint != store.text_fingerprint for fit in fits
     )
-    cut_otherwise = cut_otherwise or any(data.trained_on_files(run.path, store) for run in runs)
+    cut_otherwise = cut_otherwise or any(seen.cut_otherwise(model.run and model.run.path, store) for model in models)
     unfitted = len(documents) and all(documents.hashes[0] < fit.first_hash for fit in fits)
     return _independent(data.describe_documents(documents), "scored", further).unless(
         (cut_otherwise, "A model or its tokenizer was trained on these same files, cut into other documents."),

@@ -27,6 +27,7 @@ CAP = 8.0
 CLIP = 0.25
 DEFAULT_WEIGHT_LIMIT = 8192
 _TOKENS_AT_ONCE = 2**22
+_SEARCHED_FOR = 2**12
 
 
 class Settings(NamedTuple):
@@ -72,6 +73,7 @@ def compare(
         }
         for name, model, cost, count in zip("AB", models, costs, lost, strict=True)
     }
+    near = _near_copies(models, text)
     report = found | {
         "kind": "certificate",
         "delta": settings.delta,
@@ -84,7 +86,8 @@ def compare(
         "models": sides,
         "fingerprint": fingerprint,
         "assumptions": assumed,
-        "notes": seen.warnings(text, None, "document") + _notes(w, sides),
+        "near_copies": near,
+        "notes": seen.unchecked(models, fingerprint) + seen.warnings(text, near, None) + _notes(w, sides),
     }
     return {"statement": _statement(report)} | report
 
@@ -128,14 +131,29 @@ def _texts(documents: data.Documents, tokenizer: data.Tokenizer) -> list[str]:
     return texts
 
 
+def _encoded(tokenizer: data.Tokenizer, texts: list[str], documents: data.Documents) -> data.Documents:
+    """`documents`, whose text is `texts`, in another tokenizer's tokens."""
+    bodies = tokenizer.encode_batch(texts)
+    ids = [np.concatenate([[tokenizer.bos_id], body, [tokenizer.eos_id]]).astype(np.uint32) for body in bodies]
+    lengths = np.array([len(each) for each in ids])
+    return data.Documents(np.concatenate(ids), documents.hashes, lengths.cumsum() - lengths, lengths, documents.cuts)
+
+
+def _near_copies(models: Sequence[LanguageModel], text: Counted) -> Report | None:
+    """Of the first documents, in the run that has the most."""
+    first, runs = next(iter(text)).select(slice(_SEARCHED_FOR)), [model for model in models if model.run]
+    texts = _texts(first, text.tokenizer) if runs else []
+    found = (
+        seen.near_copies_in_run(model, Counted(_encoded(model.tokenizer, texts, first), model.tokenizer))
+        for model in runs
+    )
+    return max(filter(None, found), key=lambda near: near["share"], default=None)
+
+
 def _bits(model: LanguageModel, scorer: Scorer, texts: list[str], documents: data.Documents) -> np.ndarray:
     """Each text's code length; infinite if its tokens do not give it back, so that dropping text gains nothing."""
-    tokenizer = model.tokenizer
-    bodies = tokenizer.encode_batch(texts)
-    ids = [np.concatenate([[tokenizer.bos_id], body, [tokenizer.eos_id]]).astype(np.int32) for body in bodies]
-    lengths = np.array([len(each) for each in ids])
-    own = data.Documents(np.concatenate(ids), documents.hashes, lengths.cumsum() - lengths, lengths, documents.cuts)
-    kept = [tokenizer.decode(body) == text for body, text in zip(bodies, texts, strict=True)]
+    own = _encoded(model.tokenizer, texts, documents)
+    kept = [model.tokenizer.decode(own[index][1:-1]) == text for index, text in enumerate(texts)]
     return np.where(kept, scorer.scores(model.params, own).sums[:, 0] / math.log(2), np.inf)
 
 
@@ -157,7 +175,13 @@ def _is_enough(found: Report, settings: Settings) -> bool:
 
 
 def _statement(report: Report) -> str:
-    opening, basis = with_probability(report["delta"]), f"({report['documents']:,} held-out documents)"
+    opening = with_probability(report["delta"])
+    lost = sum(side["not_round_tripped"] for side in report["models"].values())
+    basis = (
+        f"({report['documents']:,} held-out documents, each weighing as at most {report['weight_limit']:,} bytes and "
+        f"costing at most {CAP:g} bits per byte"
+        + (f", which is charged in the {lost:,} cases where a tokenizer loses text)" if lost else ")")
+    )
     if report["winner"] is None:
         return (
             f"Undecided: {opening.lower()}, B saves between {rounded_down(report['lower'], 4)} and "

@@ -30,6 +30,7 @@ from jaxntp.analysis.certifying.rounding import round_change
 from jaxntp.analysis.certifying.scoring import Scorer, Scores, Tally
 from jaxntp.config import Config, MeshConfig
 from jaxntp.config.checks import require
+from jaxntp.errors import UserError
 from jaxntp.model.changes import Change
 from jaxntp.model.decoder import Params, count_params
 from jaxntp.runs import compressed
@@ -101,8 +102,11 @@ def certify(
         f"{count:,} parameters are more than the 2^33 that can be compressed. Give --no-compress.",
     )
     require(steps is None or not config.train.freezes_base, "A change is only rounded, so leave out --steps.")
-    config, corpus, mesh, _ = subject = find_subject(run, options)
-    declared = hosts.gather(hosts.together(lambda: seen.of_start(config, corpus)))[0]
+    try:
+        config, corpus, mesh, _ = subject = find_subject(run, options)
+    except UserError as error:
+        raise UserError(f"{error}{' To certify on other text, give --no-compress.' * bool(options.train)}") from None
+    declared = own_weights.known_of_start(config, corpus, run)
     train = subject.counted(declared)["train"]
     require(
         train.size()[0] > 0,
@@ -111,7 +115,7 @@ def certify(
     )
     model = load_sharded(run.path, functools.partial(param_shardings, mesh=mesh), step)
     scorer = Scorer.exact(config.model, model.context, mesh, protocols.CURRENT)
-    own, measured = own_weights.measure(model, scorer, own_weights.of_run(config, corpus), settings)
+    own, measured = own_weights.measure(model, scorer, own_weights.of_run(config, corpus, declared), settings)
     weights, search = _search(model, subject, train, scorer, steps)
     hosts.require_same("the compressed weights' hash", hashlib.sha256(weights).hexdigest())
     declared |= {
@@ -173,8 +177,11 @@ def computed(
         if kind.inequality != "betting"
     }
     if base is not None and each is not None:
-        tuned, before = Scores.joined(each), _scores(scorer, base.model.params, splits["train"], "the base")
-        file["base"] = {"sha256": base.sha256, "train_loss": before.loss}
+        unchanged = _tally(scorer, base.model.params, splits["train"], "the base", of_base := list[Scores]())
+        assert unchanged is not None
+        tuned, before = Scores.joined(each), Scores.joined(of_base)
+        smoothed = unchanged.by_token[: len(protocol.smoothings)].tolist()
+        file["base"] = {"sha256": base.sha256, "train_loss": before.loss, "smoothed_train_losses": smoothed}
         paid: Report = {"vocab_size": in_use, "delta": delta, "bits": length["file"] + length["length"]}
         provers["training_betting"] = functools.partial(
             intervals.certificate, protocol, "training_betting", tuned, **paid
@@ -218,8 +225,3 @@ def computed(
 def _tally(scorer: Scorer, params: Params, split: Counted, what: str, keep: list[Scores] | None = None) -> Tally | None:
     tokens = split.size()[1]
     return scorer.tally(params, split, progress.counter(f"scoring {what}", tokens), keep) if tokens else None
-
-
-def _scores(scorer: Scorer, params: Params, split: Counted, what: str) -> Scores:
-    advance = progress.counter(f"scoring {what}", split.size()[1])
-    return Scores.joined(scorer.scores(params, block, advance) for block in split)

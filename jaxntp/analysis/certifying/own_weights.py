@@ -19,13 +19,12 @@ from jaxntp.config import Config, DataConfig
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError, explaining_failures
 from jaxntp.runs.compressed_change import weights_digest
+from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 
 Report = dict[str, Any]
 
 _log = logging.getLogger(__name__)
-_SUMMARY_DOCUMENTS = 2**16
-_SUMMARY_SEARCHED_TOKENS = 2**28
 _BLOCK = 2**16
 
 
@@ -41,12 +40,18 @@ class Text(NamedTuple):
     train: data.Documents | None
     standing: Standing
     fingerprint: str
-    split: str = "document"
+    split: str | None = None
+    notes: Sequence[str] = ()
 
 
-def of_run(config: Config, corpus: data.Corpus) -> Text:
-    test = Counted(corpus.test, corpus.tokenizer)
-    saw_test = any(hosts.gather(hosts.together(lambda: seen.of_start(config, corpus)["start_saw_test"])))
+def known_of_start(config: Config, corpus: data.Corpus, run: RunFolder | None) -> Report:
+    """What any host knows."""
+    found = hosts.gather(hosts.together(lambda: seen.of_start(config, corpus, run)))
+    return {key: next((each[key] for each in found if each[key]), value) for key, value in found[0].items()}
+
+
+def of_run(config: Config, corpus: data.Corpus, start: Report) -> Text:
+    test, saw_test = Counted(corpus.test, corpus.tokenizer), start["start_saw_test"]
     standing = assumptions.held_out(config, corpus.record(), test_documents=test.size()[0], start_saw_test=saw_test)
     return Text(test, corpus.train, standing, corpus.fingerprint, config.data.split)
 
@@ -59,28 +64,30 @@ def find_text(model: LanguageModel, sources: Sequence[str], reading: DataConfig)
     own = run and run.read_json("data.json")["stores"]["train"]["text_fingerprint"]
     if run is not None and (store is None or store.text_fingerprint == own):
         corpus = hosts.together(lambda: data.reopen_corpus(run.path, reading, sources=sources))
-        text = of_run(run.read_config(), corpus)
+        config = run.read_config()
+        text = of_run(config, corpus, known_of_start(config, corpus, run))
     else:
         assert store is not None
         documents = seen.unseen([model], store.documents, store)
         standing = assumptions.other_text([model], store, documents)
-        text = Text(Counted(documents, model.tokenizer), None, standing, store.fingerprint)
+        notes = seen.unchecked([model], store.text_fingerprint)
+        text = Text(Counted(documents, model.tokenizer), None, standing, store.fingerprint, notes=notes)
     hosts.require_same("the text to score", [text.fingerprint, *text.test.size()])
     return text
 
 
 def measure(
-    model: LanguageModel, scorer: Scorer, text: Text, settings: Settings, most_documents: float = math.inf
+    model: LanguageModel, scorer: Scorer, text: Text, settings: Settings, *, brief: bool = False
 ) -> tuple[Scores | None, Report]:
-    """The scores of a prefix of the documents, and what a report declares beside them."""
-    limit, parts, done = settings.weight_limit or intervals.weight_limit(text.train), [], 0
+    """The scores of a prefix of the documents, and what a report declares beside them. If `brief`, of one block."""
+    limit, parts = settings.weight_limit or intervals.weight_limit(text.train), []
     leak = scorer.audit(model.params).leak
     advance = progress.counter("scoring the model's own weights", text.test.size()[1])
     options: Report = {"vocab_size": model.tokenizer.vocab_size, "limit": limit, "delta": settings.delta}
     for block in text.test.growing() if settings.width else text.test:
         parts.append(scorer.scores(model.params, block, advance))
         narrow = settings.width and intervals.widest(scorer.protocol, Scores.joined(parts), **options) <= settings.width
-        if hosts.gather(bool(narrow))[0] or (done := done + len(block)) >= most_documents:
+        if hosts.gather(bool(narrow))[0] or brief:
             break
     return Scores.joined(parts) if parts else None, {"weight_limit": limit, "leak": leak and list(leak)}
 
@@ -132,7 +139,9 @@ def for_summary(model: LanguageModel, config: Config, corpus: data.Corpus, mesh:
     """What a finished run says of itself. Nothing that goes wrong here may keep it from finishing."""
     try:
         with explaining_failures("Try `jaxntp certify --no-compress`."):
-            return _interval(model, of_run(config, corpus), mesh, Settings(), brief=True)[0]
+            start = known_of_start(config, corpus, None)
+            report = _interval(model, of_run(config, corpus, start), mesh, Settings(), brief=True)[0]
+            return report | ({"start": start} if config.train.init_from else {})
     except UserError as error:
         _log.warning("the run has no proved interval: %s", error)
         withheld = {"name": "betting", "target": "fresh_documents", "reason": str(error)}
@@ -146,14 +155,17 @@ def _interval(
     declared: Report = {"leak": None}
     if text.standing.refusal is None:
         scorer = Scorer.exact(model.config, model.context, mesh, protocol)
-        scores, declared = measure(model, scorer, text, settings, _SUMMARY_DOCUMENTS if brief else math.inf)
-    near = text.train and seen.near_copies(text.test, text.train, _SUMMARY_SEARCHED_TOKENS if brief else None)
+        scores, declared = measure(model, scorer, text, settings, brief=brief)
+    if text.train is None:
+        near = seen.near_copies_in_run(model, text.test)
+    else:
+        near = seen.near_copies(text.test, text.train, seen.BRIEFLY_SEARCHED if brief else None)
     options: Report = {"vocab_size": model.tokenizer.vocab_size, "delta": settings.delta}
     report = {
         "delta": settings.delta,
         **certificates(protocol, scores, text.standing, declared, **options),
         "near_copies": near,
-        "notes": seen.warnings(text.test, near or None, text.split),
+        "notes": [*text.notes, *seen.warnings(text.test, near, text.split)],
     }
     return report, scores, declared
 

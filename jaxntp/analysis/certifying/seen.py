@@ -18,6 +18,8 @@ from jaxntp.runs.language_model import LanguageModel
 _log = logging.getLogger(__name__)
 NOTABLE_SHARE = 0.01
 """Of copies or near-copies."""
+BRIEFLY_SEARCHED = 2**28
+"""Training tokens, where a search for near-copies is not the job that was asked for."""
 
 
 def lineage(start: epath.PathLike | None) -> Iterator[RunFolder]:
@@ -47,25 +49,43 @@ def unseen(models: Iterable[LanguageModel], documents: data.Documents, store: da
     return documents
 
 
-def of_start(config: Config, corpus: data.Corpus) -> dict[str, Any]:
-    """What the starting weights saw of a run's corpus.
+def cut_otherwise(start: epath.PathLike | None, store: data.Store) -> bool:
+    """Whether a run of the lineage was trained on the store's files, cut into other documents."""
+    return any(data.trained_on_files(run.path, store) for run in lineage(start))
+
+
+def unchecked(models: Iterable[LanguageModel], text_fingerprint: str) -> list[str]:
+    """A warning, which is logged too, for each run whose training text cannot be compared with this text."""
+    found = [
+        f"The tokens that {run.path} was trained on are not at hand, so documents that it has seen were NOT left "
+        "out. `jaxntp eval` on that run prepares them again."
+        for model in models
+        for run in lineage(model.run and model.run.path)
+        if all(store["text_fingerprint"] != text_fingerprint for store in run.read_json("data.json")["stores"].values())
+        and data.trained_documents(run.path) is None
+    ]
+    return _logged(list(dict.fromkeys(found)))
+
+
+def of_start(config: Config, corpus: data.Corpus, run: RunFolder | None = None) -> dict[str, Any]:
+    """What the starting weights saw of a run's corpus, as is found now or as the summary of `run` says.
 
     A frozen base may have seen one stretch of the training documents, as a run on a `data.fraction` of them has. Those
     are then left out.
     """
-    texts = {name: store["text_fingerprint"] for name, store in corpus.record()["stores"].items()}
-    start, split = config.train.init_from, config.data.split
-    found: dict[str, Any] = {
-        "start_saw_test": bool(seen_by(start, corpus.test, texts.get("test", texts["train"]), split).any())
-    }
+    start, split, train, test = config.train.init_from, config.data.split, corpus.train_store, corpus.test_store
+    saw_test = seen_by(start, corpus.test, test.text_fingerprint, split).any() or cut_otherwise(start, test)
+    found: dict[str, Any] = {"start_saw_test": bool(saw_test)}
     if config.train.freezes_base:
-        places = np.flatnonzero(seen_by(start, corpus.train, texts["train"], split))
+        places = np.flatnonzero(seen_by(start, corpus.train, train.text_fingerprint, split))
         ends = tuple(int(corpus.train.hashes[place]) for place in (*places[:1], *places[-1:]))
         one_stretch = len(places) > 0 and places[-1] - places[0] + 1 == len(places)
         usable = one_stretch and Counted(corpus.train, corpus.tokenizer, (ends[0], ends[1])).size()[0] > 0
-        found["base_saw_train"] = len(places) > 0 and not usable
+        found["base_saw_train"] = (len(places) > 0 and not usable) or cut_otherwise(start, train)
         found["base_saw_hashes"] = [f"{end:016x}" for end in ends] if usable else None
-    return found
+    summary = run.read_json("summary.json") if start and run and run.is_finished() else {}
+    recorded = summary.get("certificate", {}).get("start", {})
+    return {key: recorded.get(key) or value for key, value in found.items()}
 
 
 def near_copies(test: Counted, train: data.Documents, most_tokens: int | None = None) -> dict[str, Any] | None:
@@ -77,8 +97,14 @@ def near_copies(test: Counted, train: data.Documents, most_tokens: int | None = 
     return {"share": share, "test_documents": len(block), "searched_share": len(searched) / len(train)}
 
 
-def warnings(test: Counted, near: dict[str, Any] | None, split: str) -> list[str]:
-    """They are logged too."""
+def near_copies_in_run(model: LanguageModel, test: Counted) -> dict[str, Any] | None:
+    """The same for any text in the model's tokens, if its run's are at hand."""
+    trained = model.run and data.trained_documents(model.run.path)
+    return near_copies(test, trained, BRIEFLY_SEARCHED) if trained else None
+
+
+def warnings(test: Counted, near: dict[str, Any] | None, split: str | None) -> list[str]:
+    """They are logged too. Text that is not a run's own has no `split`."""
     found = []
     if (copies := test.copies()) > NOTABLE_SHARE:
         kind = "copies or near-copies" if split == "cluster" else "copies"
@@ -90,8 +116,12 @@ def warnings(test: Counted, near: dict[str, Any] | None, split: str) -> list[str
         found.append(
             f"{'At least ' * (near['searched_share'] < 1)}{near['share']:.1%} of the test documents have a near-copy "
             "among the training documents, so the test loss and the bounds reward memorizing. "
-            "Training with data.split=cluster keeps near-copies on one side."
+            + ("Training with data.split=cluster keeps near-copies on one side." if split else "Give other text.")
         )
-    for line in found:
+    return _logged(found)
+
+
+def _logged(lines: list[str]) -> list[str]:
+    for line in lines:
         _log.warning("%s", line)
-    return found
+    return lines

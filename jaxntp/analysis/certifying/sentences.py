@@ -43,7 +43,7 @@ def statement(report: Report, unigram: float | None) -> str:
     if fresh:
         best = fresh[0]
         claim = (
-            f"this model's expected loss on a fresh document from the same source is between "
+            f"this model's expected loss on a fresh document from the held-out text's source is between "
             f"{rounded_down(best['lower'], 3)} and {rounded_up(best['value'], 3)} nats per token "
             f"({_documents(best['samples'])} held out, none counted as worse than guessing, {best['guessing']:.3f})"
         )
@@ -61,16 +61,18 @@ def on_change(report: Report) -> list[str]:
     bounds = [each for each in report["bounds"] if each["target"] == "training_contexts"]
     if "base" not in file or not bounds:
         return []
-    best, base = min(bounds, key=lambda each: each["value"]), file["base"]["train_loss"]
+    best, base = min(bounds, key=lambda each: each["value"]), file["base"]
+    alike = base["smoothed_train_losses"][report["grids"]["smoothing"].index(best["smoothing"])]
     found = [
-        f"From its training text alone, and with its change rounded to {8 * file['bytes']:,} bits, the fine-tuned "
-        f"model's {_claim(best)}; the base model measures {base:.3f} there{_shortfall(best, report['unigram'])}."
+        f"{with_probability(report['delta'])}, from its training text alone and with its change rounded to "
+        f"{8 * file['bytes']:,} bits, the fine-tuned model's {_claim(best)}{_shortfall(best, report['unigram'])}. "
+        f"The base model measures {base['train_loss']:.3f} on that text, or {alike:.3f} if smoothed alike."
     ]
     if (gain := report.get("gain")) and gain["lower"] > 0:
         found.append(
             "Taking the better of the base and the fine-tuned model for each fresh document saves at least "
-            f"{rounded_down(gain['lower'], 3)} nats per token over the base; their equal mixture does that for ln 2 "
-            "nats a document."
+            f"{rounded_down(gain['lower'], 3)} nats per token over the base. Their equal mixture saves that, less "
+            "ln 2 nats a document."
         )
     return found
 
@@ -94,7 +96,9 @@ def worded(report: Report) -> Report:
 def _claim(bound: Report) -> str:
     fresh = bound["target"] == "fresh_documents"
     where = "a fresh document from the same source" if fresh else "a new token after the training text's own contexts"
-    return f"expected loss on {where} is at most {rounded_up(bound['value'], 3)} nats per token"
+    alpha = bound["smoothing"]
+    how = f"predictions smoothed with α = {alpha:g}" if alpha else "no document counted as worse than guessing"
+    return f"expected loss on {where} is at most {rounded_up(bound['value'], 3)} nats per token ({how})"
 
 
 def _shortfall(bound: Report, unigram: float | None) -> str:

@@ -13,12 +13,13 @@ from scipy import special
 
 import jaxntp
 from jaxntp import UserError, data
-from jaxntp.analysis.certifying import assumptions, protocols, seen
+from jaxntp.analysis.certifying import assumptions, own_weights, protocols, seen, sentences
 from jaxntp.analysis.certifying.counted import Counted
 from jaxntp.bounds import mean_interval
 from jaxntp.config import Config, ModelConfig, TrainConfig
 from jaxntp.config.loading import load_config
 from jaxntp.model.changes import Change
+from jaxntp.runs.folder import RunFolder
 from jaxntp.training.optimizer import make_optimizer
 from jaxntp.training.run import train
 
@@ -114,6 +115,9 @@ def test_each_bound_from_training_text_pays_for_the_changes_file_alone(tuned):
     assert report["compressed"]["base"]["train_loss"] == pytest.approx(base.sum() / real.sum(), abs=1e-5)
     assert report["compressed"]["train_loss"] == pytest.approx(coded.sum() / real.sum(), abs=1e-5)
     assert report["compressed"]["train_loss"] < report["compressed"]["base"]["train_loss"] - 0.1
+    alpha = min(bounds["token"], bounds["freedman"], key=lambda each: each["value"])["smoothing"]
+    alike = -np.log((1 - alpha) * np.exp(-base[real]) + alpha / 258).mean()
+    assert f"α = {alpha:g}" in (said := sentences.on_change(report)[0]) and f"{alike:.3f} if smoothed alike" in said
     before, after = (np.minimum(each.sum(1) / real.sum(1), math.log(258)) for each in (base, coded))
     options = {"low": 0, "high": math.log(258), "delta": 0.1 / 64, "bits": bits}
     assert bounds["training_betting"]["value"] == pytest.approx(mean_interval(after, **options)[1], abs=1e-5)
@@ -176,6 +180,20 @@ def test_a_base_that_saw_the_training_text_voids_its_bounds_and_one_that_saw_a_p
     corpus, ends, withheld = standing(tmp_path / "half")
     (counted,) = Counted(corpus.train, corpus.tokenizer, tuple(int(end, 16) for end in ends))
     assert not withheld and set(counted.hashes) == set(corpus.train.hashes) - set(half.train.hashes)
+
+
+def test_a_base_that_saw_the_same_file_cut_otherwise_is_known_also_once_it_is_gone(tiny_settings, tiny_run, tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"line {n} of a pair\nand line {n} again\n\n" for n in range(40)))
+    base, run = shutil.copytree(tiny_run, tmp_path / "base"), RunFolder.at(shutil.copytree(tiny_run, tmp_path / "run"))
+    words = [*tiny_settings, f"data.train={tmp_path}/text.txt", f"train.init_from={base}", "train.rank=1"]
+    data.open_corpus(load_config(None, [*words, "data.documents=paragraph"]).data, vocab_size=300).save(base)
+    config = load_config(None, [*words, "data.documents=line"])
+    corpus = data.open_corpus(config.data, vocab_size=300)
+    proved = own_weights.for_summary(jaxntp.load(tiny_run), config, corpus, None)
+    assert not proved["bounds"] and proved["start"]["start_saw_test"] and proved["start"]["base_saw_train"]
+    run.write_json("summary.json", {"certificate": proved})
+    shutil.rmtree(base)
+    assert seen.of_start(config, corpus, run) == proved["start"] != seen.of_start(config, corpus)
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,26 @@ def test_a_runs_weight_limit_comes_from_its_training_text_and_other_text_leaves_
     assert not seen["bounds"] and "every one of these documents" in seen["statement"]
 
 
+def test_near_copies_of_training_text_and_an_overlap_that_cannot_be_checked_are_warned_of(
+    tiny_run, tmp_path, monkeypatch
+):
+    run = jaxntp.open_run(tiny_run)
+    corpus = data.reopen_corpus(run.path, run.config.data)
+    trained = [corpus.tokenizer.decode(corpus.train[index][1:-1]) for index in range(len(corpus.train))]
+    source = write(tmp_path / "near.jsonl", [f"{text}." for text in trained if len(text) > 35])
+
+    def reports():
+        return jaxntp.certify(run, source, compress=False), jaxntp.compare(run, run, source)
+
+    for report in reports():
+        assert report["near_copies"]["share"] == 1 and "reward memorizing" in report["notes"][0]
+    monkeypatch.setenv("JAXNTP_CACHE", str(tmp_path / "empty"))
+    for report in reports():
+        assert report["near_copies"] is None and "NOT left out" in report["notes"][0]
+    with pytest.raises(UserError, match=r"different corpus.*give --no-compress"):
+        jaxntp.certify(run, source)
+
+
 def test_repeats_count_once_with_a_warning(model, fresh, tmp_path, caplog):
     report = jaxntp.certify(model, write(tmp_path / "repeats.jsonl", fresh[1][:30] + fresh[1][:1] * 30))
     assert report["bounds"][0]["samples"] == 30
@@ -196,4 +216,5 @@ def test_a_tokenizer_that_drops_characters_gains_nothing(model, fresh):
     lossy = dataclasses.replace(model, tokenizer=data.HuggingFaceTokenizer(backend.to_str().encode()))
     report, lost = jaxntp.compare(model, lossy, fresh[0]), sum(not set(text) <= set("the cat") for text in fresh[1])
     assert report["models"]["B"]["not_round_tripped"] == lost > 150
+    assert f"in the {lost} cases where a tokenizer loses text" in report["statement"]
     assert report["gain"] < 0 and report["bytes"] == sum(len(text.encode()) for text in fresh[1])
