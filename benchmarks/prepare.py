@@ -48,7 +48,7 @@ def measure_prepare(path: Path, out: Path, spec: str | int) -> dict[str, float]:
     """Everything from the file to the finished store; loading a given tokenizer is left out on both sides."""
     tokenizer = load_tokenizer(spec) if isinstance(spec, str) else spec
     start = time.perf_counter()
-    store = prepare([os.fspath(path)], out, DataConfig(), tokenizer, None)
+    store = prepare([os.fspath(path)], out, DataConfig(), tokenizer)
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"seconds": seconds, "peak_megabytes": peak / 1e6, "tokens": store.manifest["tokens"]}

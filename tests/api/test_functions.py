@@ -57,7 +57,8 @@ def test_the_functions_that_train_nothing_give_what_their_commands_print(configu
 
 EVERYTHING = """
 import csv, json, logging, os, signal, sys, warnings
-import fsspec, jax, matplotlib, numpy
+import fsspec, matplotlib, numpy
+import jax, tensorboardX, threadpoolctl  # Each sets an environment variable of its own.
 
 def process():
     numbers = signal.SIGINT, signal.SIGTERM
