@@ -8,8 +8,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxntp.root_logger import root_logger_kept
-
 if TYPE_CHECKING:
     from jaxntp import bounds, hard_attention, norms
     from jaxntp.analysis.audit import audit_causality
@@ -75,6 +73,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
+            from jaxntp.root_logger import root_logger_kept
+
             with root_logger_kept():  # Orbax logs as it is imported
                 return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     if name in __all__:
