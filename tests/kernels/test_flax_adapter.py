@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 from jaxntp.errors import UserError
 from jaxntp.kernels import flax_adapter, flax_attention
@@ -32,7 +32,14 @@ def linen_layer(attention_fn=linen.dot_product_attention, **options):
     return linen.MultiHeadDotProductAttention(HEADS).init(jax.random.key(0), X), layer.apply
 
 
-def nnx_layer(attention_fn=nnx.dot_product_attention, **options):
+def flax_nnx():
+    """NNX imports private names of JAX's, so for a while after a release of JAX there is none to test with."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def nnx_layer(attention_fn=None, **options):
+    nnx = flax_nnx()
+    attention_fn = attention_fn or nnx.dot_product_attention
     options = {"decode": False, "num_kv_heads": 2, "rngs": nnx.Rngs(0), "keep_rngs": False} | options
     graph, weights = nnx.split(nnx.MultiHeadAttention(HEADS, WIDTH, attention_fn=attention_fn, **options))
     return weights, lambda weights, *inputs, **arguments: nnx.merge(graph, weights)(*inputs, **arguments)
@@ -78,11 +85,14 @@ def test_the_kernel_serves_exactly_the_causal_masks(monkeypatch):
 
 
 @pytest.mark.parametrize("mask", [None, SAME_DOCUMENT], ids=["alone", "with-a-mask"])
-def test_is_causal_is_a_causal_mask_in_both_apis(mask):
+@BOTH
+def test_is_causal_is_a_causal_mask_in_both_apis(layer, mask):
     whole = CAUSAL if mask is None else CAUSAL & mask
-    assert_close(solver(nnx_layer(flax_attention), is_causal=True)(X, mask), solver(nnx_layer())(X, whole))
-    ours = linen_layer(functools.partial(flax_attention, is_causal=True, implementation="pallas"))
-    assert_close(solver(ours)(X, mask), solver(linen_layer())(X, whole))
+    if layer is nnx_layer:
+        ours = solver(layer(flax_attention), is_causal=True)
+    else:
+        ours = solver(layer(functools.partial(flax_attention, is_causal=True, implementation="pallas")))
+    assert_close(ours(X, mask), solver(layer())(X, whole))
 
 
 @pytest.mark.parametrize("batch", [(), (3, 2)])
@@ -105,7 +115,7 @@ def test_dropout_is_refused_unless_it_is_switched_off(layer):
     weights, apply = layer(flax_attention, dropout_rate=0.1)
     expected = layer()[1](weights, X, mask=CAUSAL)
     assert_close([apply(weights, X, mask=CAUSAL, deterministic=True)], [expected])
-    rngs = nnx.Rngs(0) if layer is nnx_layer else {"dropout": jax.random.key(0)}
+    rngs = flax_nnx().Rngs(0) if layer is nnx_layer else {"dropout": jax.random.key(0)}
     with pytest.raises(UserError, match="dropout"):
         apply(weights, X, mask=CAUSAL, deterministic=False, rngs=rngs)
 
@@ -126,11 +136,15 @@ def test_what_it_cannot_do_is_refused_in_both_apis(layer, inputs, arguments, mes
         apply(weights, *inputs, **arguments)
 
 
-def test_decoding_a_bias_and_linens_own_einsums_are_refused():
+def test_decoding_in_nnx_is_refused():
+    nnx = flax_nnx()
     layer = nnx.MultiHeadAttention(HEADS, WIDTH, decode=True, attention_fn=flax_attention, rngs=nnx.Rngs(0))
     layer.init_cache(X.shape)
     with pytest.raises(UserError, match="decode=True"):
         layer(X[:, :1])
+
+
+def test_decoding_a_bias_and_linens_own_einsums_are_refused():
     cached = linen.MultiHeadDotProductAttention(HEADS, decode=True).init(jax.random.key(0), X)
     with pytest.raises(UserError, match="decode=True"):
         linen_layer(flax_attention, decode=True)[1](cached, X[:, :1], mutable="cache")
