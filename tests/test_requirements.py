@@ -37,6 +37,11 @@ def test_each_cuda_extra_brings_its_plugin(extra, plugin):
     assert plugin in [each.name for each in offered if each.marker and each.marker.evaluate({"extra": asked})]
 
 
+@pytest.mark.parametrize("extra", ["tpu", "cuda", "cuda12"])
+def test_no_accelerator_extra_lets_pip_try_an_unsupported_jax(extra):
+    assert Requirement(SETUP["options.extras_require"][extra].strip()).specifier == REQUIRED["jax"].specifier
+
+
 def test_no_allowed_protobuf_is_older_than_the_code_that_tfds_imports():
     """Generated code refuses to load in an older runtime."""
     (schema,) = (file for file in importlib.metadata.files("tensorflow-metadata") if file.name == "schema_pb2.py")
