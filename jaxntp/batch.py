@@ -1,14 +1,12 @@
 """The rows that the data layer hands to a model."""
 
-from __future__ import annotations
-
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 
 class Batch(TypedDict):
-    """Every entry is a NumPy or JAX array of shape (rows, length)."""
+    """Entries are NumPy or JAX arrays of shape (rows, length)."""
 
     inputs: Any
     """int32 token ids."""
@@ -20,6 +18,8 @@ class Batch(TypedDict):
     """int32, from 0 in each segment."""
     weights: Any
     """float32 loss weight of each target. 0 on padding."""
+    seeds: NotRequired[Any]
+    """uint32, of shape (rows, 2): each row's random key. Only a train step with dropout adds it."""
 
 
 def whole_rows(ids: np.ndarray) -> Batch:

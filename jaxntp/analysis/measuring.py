@@ -118,13 +118,13 @@ def _add_weight_norms(layers: list[dict[str, Any]], model: LanguageModel) -> flo
 
 def _add_sound_bounds(layers: list[dict[str, Any]], model: LanguageModel, floors: np.ndarray, length: int) -> None:
     blocks = sound_blocks(model.params, model.config)
-    for layer, block, (first, second) in zip(layers, blocks, floors.tolist(), strict=True):
+    for layer, block, least in zip(layers, blocks, floors.tolist(), strict=True):
         layer |= {
             "radius": block.radius,
-            "floors": [first, second],
+            "floors": least,
             "log_sound_everywhere": block.log_lipschitz(length),
-            "log_sound": block.log_lipschitz(length, (first, second)),
-            "log_sound_row": block.log_lipschitz(length, (first, second), "row"),
+            "log_sound": block.log_lipschitz(length, least),
+            "log_sound_row": block.log_lipschitz(length, least, "row"),
         }
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,9 +19,9 @@ from threadpoolctl import threadpool_limits
 
 from jaxntp import bounds
 from jaxntp.batch import Batch
-from jaxntp.bounds.lipschitz import AttentionNorms, Metric, spectral_norm
+from jaxntp.bounds.lipschitz import AttentionNorms, Metric, spectral_norm, under_qk_norm
 from jaxntp.config import ModelConfig
-from jaxntp.model.block import Block, Norm, Stream
+from jaxntp.model.block import Block, Context, HeadNorm, Norm, Stream
 from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.decoder import EXACT, Params, embed, rotation_for
 from jaxntp.model.execution import Execution
@@ -42,14 +43,15 @@ class SoundBlock(NamedTuple):
     log_gains: float
     """ln of the most that the gains of its norms stretch a row, where no matrix of the block takes them in."""
 
-    def log_lipschitz(
-        self, length: int, floors: tuple[float, float] | None = None, metric: Metric = "frobenius"
-    ) -> float:
+    def log_lipschitz(self, length: int, floors: Sequence[float] | None = None, metric: Metric = "frobenius") -> float:
         """Between inputs of up to `length` rows that meet `floors`; by default, any that the model can feed it."""
-        attention = bounds.attention_lipschitz(self.attention, length=length, metric=metric)
-        always = math.sqrt(self.config.norm_eps)
+        first, second, *of_heads = floors or [math.sqrt(self.config.norm_eps)] * 3
+        norms = self.attention
+        if norms.slopes is not None:
+            norms = dataclasses.replace(norms, slopes=norms.slopes / of_heads[0])
+        attention = bounds.attention_lipschitz(norms, length=length, metric=metric)
         pre_norm = self.config.features.norm_place == "pre"
-        bare = bounds.log_sound_lipschitz(attention, self.mlp, floors=floors or (always, always), pre_norm=pre_norm)
+        bare = bounds.log_sound_lipschitz(attention, self.mlp, floors=(first, second), pre_norm=pre_norm)
         return bare + self.log_gains
 
 
@@ -105,13 +107,22 @@ def _sound_block(params: Params, config: ModelConfig, layer: int) -> SoundBlock:
         mlp_radius = _normalized_radius(first, config)
         log_gains = math.log(_largest_gain(first)) + math.log(_largest_gain(second))
 
+    key_stretch = _stretch(weights["attention"].get("key_shift", {}).get("share", np.zeros(1))[:, None])
+    query, key = matrices["query"], matrices["key"] * key_stretch[:, None, None]
     attention = bounds.attention_norms(
-        *(matrices[name] for name in ("query", "key", "value", "output")),
+        *(query, key, matrices["value"], matrices["output"]),
         radius=radius,
-        rotary=features.positions == "rotary",
+        rotary=features.positions == "rotary" or features.key_shift,  # either keeps the key's bias from cancelling
         query_bias=bias("attention", "query"),
-        key_bias=bias("attention", "key"),
+        key_bias=bias("attention", "key") * key_stretch[:, None],
     )
+    if features.qk_norm:
+        gains = math.prod(_largest_gain(weights["attention"][name]) for name in ("query_norm", "key_norm"))
+        attention = under_qk_norm(attention, query, key, radius=radius, gains=gains)
+
+    mlp_stretch = float(_stretch(weights.get("mlp_shift", {}).get("share", np.zeros(1))))
+    if features.norm_place == "post":
+        mlp_radius *= mlp_stretch
     up, down = matrices["up"][0], matrices["down"][0]
     if features.activation == "swiglu":
         gate = matrices["gate"][0]
@@ -122,7 +133,12 @@ def _sound_block(params: Params, config: ModelConfig, layer: int) -> SoundBlock:
         mlp = bounds.swiglu_lipschitz(gate, up, down, radius=mlp_radius)
     else:
         mlp = bounds.mlp_lipschitz(up, down, activation=features.activation)
-    return SoundBlock(config, attention, mlp, radius, log_gains)
+    return SoundBlock(config, attention, mlp_stretch * mlp, radius, log_gains)
+
+
+def _stretch(shares: Float[np.ndarray, "*heads channels"]) -> Float[np.ndarray, "*heads"]:
+    """The most that a shift lengthens a sequence, or a change of one, in either metric."""
+    return np.abs(1 - shares).max(-1) + np.abs(shares).max(-1)
 
 
 def _embedding_radius(tables: Params, config: ModelConfig) -> float:
@@ -144,21 +160,26 @@ def _largest_gain(norm: Params) -> float:
 def logits_and_floors(
     params: Params, config: ModelConfig, batch: Batch
 ) -> tuple[Float[Array, "layers"], Float[Array, "layers norms"]]:
-    """On the real tokens of `batch`: each layer's C_l, and the least that each of its normalizations divided by."""
+    """On the real tokens of `batch`: each layer's C_l, and the least that each of its normalizations divided by.
+
+    The two of the stream come first. QK-norm adds one for both of its own.
+    """
     real = batch["segment_ids"] != 0
 
     def layer(x: Stream, weights: Params) -> tuple[Stream, tuple[Array, Array]]:
-        floors = []
+        floors, of_heads = [], []
 
         def watch(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             of_the_stream = isinstance(context.module, Norm) and isinstance(context.module.parent, Block)
             if of_the_stream and context.method_name == "__call__":
-                floors.append(_floor(args[0], real, config))
+                floors.append(_floor(args[0], real, config.features.norm, config.norm_eps))
+            if isinstance(context.module, HeadNorm) and context.method_name == "__call__":
+                of_heads.append(_floor(args[0], real[..., None], "rms", config.norm_eps))
             return call(*args, **kwargs)
 
         with nn.intercept_methods(watch):
             x, max_logit = apply_block(weights, config, batch, x)
-        return x, (max_logit, jnp.array(floors))
+        return x, (max_logit, jnp.array(floors + ([jnp.minimum(*of_heads)] if of_heads else [])))
 
     return jax.lax.scan(layer, embed(params, config, batch["inputs"], batch["positions"]), params["layers"])[1]
 
@@ -191,9 +212,10 @@ def apply_block(
 ) -> tuple[Stream, Array]:
     """One layer's output and largest logit, at the positions and in the segments of `batch`."""
     attend = functools.partial(execution.attend, segment_ids=batch["segment_ids"])
-    return Block(config).apply({"params": weights}, x, rotation_for(config, batch["positions"]), attend)  # type: ignore[return-value]
+    context = Context(batch["positions"], rotation_for(config, batch["positions"]), attend)
+    return Block(config).apply({"params": weights}, x, context)  # type: ignore[return-value]
 
 
-def _floor(x: Stream, real: Bool[Array, "rows length"], config: ModelConfig) -> Array:
-    spread = jnp.square(x).mean(-1) if config.features.norm == "rms" else x.var(-1)
-    return jnp.sqrt(spread.min(where=real, initial=jnp.inf) + config.norm_eps)
+def _floor(x: Float[Array, "*vectors width"], real: Bool[Array, "*#vectors"], norm: str, eps: float) -> Array:
+    spread = jnp.square(x).mean(-1) if norm == "rms" else x.var(-1)
+    return jnp.sqrt(jnp.where(real, spread, jnp.inf).min() + eps)

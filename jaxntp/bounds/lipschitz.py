@@ -36,6 +36,8 @@ class AttentionNorms:
     """|W_Vh W_Oh|₂."""
     output: float
     """|W_O|₂, of all heads stacked."""
+    slopes: Float[np.ndarray, "heads"] | None = None
+    """c'_h: the radius times the most that a logit changes with its query's or key's row. Unset: c_h."""
 
 
 @checked
@@ -67,13 +69,31 @@ def attention_norms(
     return AttentionNorms(logits / math.sqrt(key_width), spectral_norm(value), _product_norm(value, output), stacked)
 
 
+def under_qk_norm(
+    norms: AttentionNorms,
+    query: Float[np.ndarray, "heads width key_width"],
+    key: Float[np.ndarray, "key_heads width key_width"],
+    *,
+    radius: float,
+    gains: float,
+) -> AttentionNorms:
+    """If each head's queries and keys go through RMSNorm. `gains` is the product of the two norms' largest.
+
+    The slopes are for a floor of 1 under those norms, and are divided by any other.
+    """
+    steepest = np.maximum(spectral_norm(query), np.repeat(spectral_norm(key), len(query) // len(key)))
+    logits = np.full(len(query), gains * math.sqrt(query.shape[2]))
+    return dataclasses.replace(norms, logits=logits, slopes=radius * gains * steepest)
+
+
 @checked
 def attention_lipschitz(norms: AttentionNorms, *, length: int, metric: Metric = "frobenius") -> float:
     """Λ: a Lipschitz constant of causal attention on sequences of up to `length` rows within the radius of `norms`."""
     if metric not in ("frobenius", "row"):
         raise UserError(f"metric is {metric!r}; it must be 'frobenius' or 'row'.")
     spread = np.sqrt(_column_sums(norms.logits, length)) if metric == "frobenius" else 1.0
-    per_head = spread * (1 + norms.logits) + norms.logits
+    slopes = norms.logits if norms.slopes is None else norms.slopes
+    per_head = spread * (1 + slopes) + slopes
     return float(min(norms.circuits @ per_head, norms.output * math.hypot(*norms.values * per_head)))
 
 

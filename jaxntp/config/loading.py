@@ -28,7 +28,7 @@ _SECTIONS = typing.get_type_hints(Config)
 _TYPES = {
     f"{name}.{key}": hint for name, section in _SECTIONS.items() for key, hint in typing.get_type_hints(section).items()
 }
-_RUN_LENGTH = ("train.steps", "train.epochs")
+RUN_LENGTH = ("train.steps", "train.epochs")
 
 
 def preset_names(folder: Traversable = PRESETS) -> list[str]:
@@ -103,8 +103,8 @@ def settings_of(document: dict[str, Any], source: str) -> dict[str, Any]:
 
 def _overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Whoever gives steps or epochs means that length, not the shorter of it and the preset's."""
-    if any(key in over for key in _RUN_LENGTH):
-        under = {key: value for key, value in under.items() if key not in _RUN_LENGTH}
+    if any(key in over for key in RUN_LENGTH):
+        under = {key: value for key, value in under.items() if key not in RUN_LENGTH}
     return under | over
 
 

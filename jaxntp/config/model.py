@@ -13,7 +13,10 @@ from jaxntp.config.checks import require, require_positive, require_whole
 DEFAULT_VOCAB_SIZE = 1024
 _LARGEST_SIZE = 2**30
 """Indices are 32 bits wide."""
-HOW_IT_RUNS = ("attention", "dtype", "remat", "unroll", "train_embeddings", "embedding_std")
+HOW_IT_RUNS = (
+    *("attention", "dtype", "remat", "unroll"),
+    *("train_embeddings", "dropout", "embedding_std", "init_variance", "zero_init"),
+)
 """The keys that are no part of the architecture."""
 
 NormKind = Literal["rms", "layer"]
@@ -42,6 +45,11 @@ class Features:
     tie_embeddings: bool = True
     train_embeddings: bool = True
     embedding_std: float = 0.02
+    init_variance: float = 1 / 3  # the customary 0.02 squared, near width 768
+    zero_init: bool = False
+    qk_norm: bool = False
+    key_shift: bool = False
+    mlp_shift: bool = False
 
     @property
     def gated(self) -> bool:
@@ -70,6 +78,15 @@ BLOCKS = {
         output_bias=True,
         mlp_bias=True,
     ),
+    "modern": Features(
+        tie_embeddings=False,
+        embedding_std=1.0,
+        init_variance=1.0,
+        zero_init=True,
+        qk_norm=True,
+        key_shift=True,
+        mlp_shift=True,
+    ),
 }
 """A released row never changes, because configs and compressed weights record only how a model differs from it."""
 _CHOICES = {"block": tuple(BLOCKS)} | {
@@ -86,7 +103,7 @@ def spelled(settings: Mapping[str, Any]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    block: Literal["paper", "llama", "gpt2"] = "llama"
+    block: Literal["paper", "llama", "gpt2", "modern"] = "llama"
     """The row of the table of blocks that gives each unset feature. `paper` is the block of Li et al.'s theorems."""
     layers: int = 2
     """Blocks in the stack (L)."""
@@ -145,10 +162,23 @@ class ModelConfig:
     """A bias on each matrix of the feed-forward layer. Unset: the block's."""
     embedding_std: float | None = None
     """Standard deviation of the token embedding and of learned positions at the start. Unset: the block's."""
+    init_variance: float | None = None
+    """A matrix starts with this variance over its inputs, and over 2L if it writes the stream. Unset: the block's."""
+    zero_init: bool | None = None
+    """Start the matrices that write the stream, and an untied head, at zero. Unset: the block's."""
+    qk_norm: bool | None = None
+    """An RMSNorm on each head's queries and keys, before RoPE, with gains that the heads share. Unset: the block's."""
+    key_shift: bool | None = None
+    """Mix each key with the key of the token before, by a trained share for each head. Unset: the block's."""
+    mlp_shift: bool | None = None
+    """Mix what the feed-forward layer reads with the token before, by a share for each channel. Unset: the block's."""
+    dropout: float = 0.0
+    """The share of the embedding's and of each sublayer's outputs that a train step drops."""
 
     def __post_init__(self) -> None:
         sizes = ("layers", "heads", "width", "vocab_size", "kv_heads", "head_dim", "mlp_width", "max_positions")
-        require_positive("model", self, *sizes, "rope_base", "norm_eps", "embedding_std")
+        require_positive("model", self, *sizes, "rope_base", "norm_eps", "embedding_std", "init_variance")
+        require(0 <= self.dropout < 1, f"model.dropout is {self.dropout}; it must be at least 0 and below 1.")
         for key in sizes:
             require_whole(f"model.{key}", getattr(self, key), 1, _LARGEST_SIZE)
         for key, choices in _CHOICES.items():

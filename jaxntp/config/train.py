@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import fractions
 import math
+from typing import Literal
 
 from jaxntp.config.checks import require, require_positive, require_whole
 
@@ -21,11 +23,11 @@ class TrainConfig:
     microbatch_size: int | None = None
     """Rows in one forward and backward pass, over all devices. Unset: chosen for the device."""
     learning_rate: float = 6e-3
-    """The peak of the schedule."""
+    """AdamW's rate at the peak of the schedule."""
     warmup_steps: int = 20
     """Steps of linear warm-up, from 0.001 of the peak."""
     final_rate_ratio: float = 0.01
-    """Where the cosine ends, as a share of the peak."""
+    """Where the schedule ends, as a share of the peak."""
     beta1: float = 0.9
     """AdamW's decay of the first moment."""
     beta2: float = 0.99
@@ -58,20 +60,43 @@ class TrainConfig:
     """How many of the newest checkpoints stay. 0: all."""
     log_every: int = 10
     """Steps between TensorBoard points. `metrics.jsonl` has every step."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` moves the layers' matrices by Muon, and the other weights by AdamW."""
+    muon_learning_rate: float = 0.02
+    """Muon's rate at the peak of the schedule."""
+    muon_momentum: float = 0.95
+    """Muon's Nesterov momentum."""
+    embedding_rate_ratio: float = 1.0
+    """Multiplies AdamW's steps on the token embedding, but not its weight decay."""
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    """What follows the warm-up. `wsd` is flat and then falls linearly, so a finished run can be given more steps."""
+    decay_share: float = 0.7
+    """The share of the steps over which `wsd` falls."""
 
     def __post_init__(self) -> None:
         positive = ("steps", "epochs", "batch_size", "microbatch_size", "learning_rate", "eps", "clip_norm")
         require_positive("train", self, *positive, "eval_rows", "log_every", "rank", "subspace")
+        require_positive("train", self, "muon_learning_rate", "embedding_rate_ratio")
         cadence = ("eval_every", "save_every", "save_minutes", "keep_checkpoints")
         require_positive("train", self, *cadence, "warmup_steps", "weight_decay", or_zero=True)
-        for name, value in (("beta1", self.beta1), ("beta2", self.beta2)):
+        for name in ("beta1", "beta2", "muon_momentum"):
+            value = getattr(self, name)
             require(0 <= value < 1, f"train.{name} is {value}; it must be at least 0 and below 1.")
+        for name, choices in (("optimizer", ("adamw", "muon")), ("schedule", ("cosine", "wsd"))):
+            value = getattr(self, name)
+            require(value in choices, f"train.{name} cannot be {value!r}. It must be {' or '.join(choices)}.")
+        share = self.decay_share
+        require(0 < share <= 1, f"train.decay_share is {share}; it must be above 0 and at most 1.")
         ratio = self.final_rate_ratio
         require(0 <= ratio <= 1, f"train.final_rate_ratio is {ratio}; it must be from 0 to 1.")
         require(not (self.rank and self.subspace), "Give train.rank or train.subspace, not both.")
         require(
             self.init_from is not None or not self.freezes_base,
             "train.rank and train.subspace change a frozen model. Name it with train.init_from.",
+        )
+        require(
+            self.optimizer == "adamw" or not self.freezes_base,
+            "Muon moves matrices, and train.rank and train.subspace train a vector. Set train.optimizer=adamw.",
         )
         require_whole("train.subspace", self.subspace, 1, 2**16)
         require(0 <= self.seed < 2**31, f"train.seed is {self.seed}; it must be from 0 to {2**31 - 1}.")
@@ -84,6 +109,14 @@ class TrainConfig:
     @property
     def freezes_base(self) -> bool:
         return bool(self.rank or self.subspace)
+
+    @property
+    def last_flat_step(self) -> int | None:
+        """Under `wsd`, every longer run is the same as this one up to that step."""
+        if self.schedule != "wsd":
+            return None
+        assert self.steps is not None, "the config must be resolved"
+        return math.floor((1 - fractions.Fraction(str(self.decay_share))) * self.steps)
 
     def row_limit(self, rows: int) -> int | None:
         """How many rows `epochs` passes over a table of `rows` show in all."""

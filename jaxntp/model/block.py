@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxntp.config import ModelConfig
 from jaxntp.model.execution import EXACT, Execution
@@ -23,6 +23,20 @@ from jaxntp.model.positions import Rotation, rotate
 Stream = Float[Array, "rows length width"]
 Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
 """(q, k, v) -> (output, whatever else it found): the largest logit in training, the cache in sampling."""
+Seeds = UInt32[Array, "rows 2"]
+"""A random key for each row, so that its dropout does not depend on the device or the microbatch that it is in."""
+RECENT = "recent"
+"""The Flax collection through which sampling gives each `Shift` the token before its first."""
+
+
+class Context(NamedTuple):
+    """What a block needs to know beside its input."""
+
+    positions: Int[Array, "rows length"]
+    rotation: Rotation | None
+    attend: Attend
+    seeds: Seeds | None = None
+    """Nothing is dropped without them."""
 
 
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
@@ -38,9 +52,22 @@ def weight(module: nn.Module, name: str, initializer: nn.initializers.Initialize
     return module.param(name, named, tuple(axes.values()), jnp.float32)
 
 
-def fan_in_normal(fan_in: int) -> nn.initializers.Initializer:
-    """Variance 1/(3 fan_in), which is the customary 0.02 squared near width 768."""
-    return nn.initializers.normal(1 / math.sqrt(3 * fan_in))
+def starting_matrix(config: ModelConfig, fan_in: int, *, output: bool = False) -> nn.initializers.Initializer:
+    """An `output` writes the stream or the logits."""
+    if output and config.features.zero_init:
+        return nn.initializers.zeros
+    return nn.initializers.normal(math.sqrt(config.features.init_variance / fan_in))
+
+
+def branch(seeds: Seeds | None, number: int | Array) -> Seeds | None:
+    return None if seeds is None else jax.vmap(jax.random.fold_in, (0, None))(seeds, number)
+
+
+def dropped(x: Stream, share: float, seeds: Seeds | None) -> Stream:
+    if seeds is None:
+        return x
+    kept = jax.vmap(lambda seed: jax.random.bernoulli(seed, 1 - share, x.shape[1:]))(seeds)
+    return jnp.where(kept, x.astype(jnp.float32) / (1 - share), 0)
 
 
 class Norm(nn.Module):
@@ -65,6 +92,48 @@ class Norm(nn.Module):
         return normalized(x.reshape(-1, width)).reshape(x.shape)
 
 
+class HeadNorm(nn.Module):
+    """RMSNorm of each head's queries or keys."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "rows length heads head_dim"]) -> Array:
+        gain = weight(self, "gain", nn.initializers.ones, head_dim=x.shape[-1])
+
+        @EXACT.recomputed
+        def normalized(heads: Float[Array, "heads head_dim"]) -> Array:
+            heads = heads.astype(jnp.float32)
+            return heads * jax.lax.rsqrt(jnp.square(heads).mean(-1, keepdims=True) + self.config.norm_eps) * gain
+
+        return normalized(x.reshape(-1, x.shape[-1])).reshape(x.shape).astype(x.dtype)
+
+
+class Shift(nn.Module):
+    """(1 - s) x_t + s x_(t-1), with a trained s for each entry of the third axis. Before a document, x is 0.
+
+    On keys, it lets one head find what followed an earlier token, which otherwise takes two layers.
+    """
+
+    axis: str
+    start: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "rows length ..."], positions: Int[Array, "rows length"]) -> Array:
+        share = weight(self, "share", nn.initializers.constant(self.start), **{self.axis: x.shape[2]})
+        first = self.get_variable(RECENT, "tokens", jnp.zeros_like(x[:, :1]))
+        if self.is_mutable_collection(RECENT):
+            self.put_variable(RECENT, "tokens", x)
+
+        @EXACT.recomputed
+        def mixed(x: Array) -> Array:
+            follows = jnp.expand_dims(positions > 0, range(2, x.ndim))
+            before = jnp.where(follows, jnp.concatenate([first, x[:, :-1]], axis=1), 0).astype(jnp.float32)
+            return (x + jnp.expand_dims(share, range(1, x.ndim - 2)) * (before - x)).astype(x.dtype)
+
+        return mixed(x)
+
+
 class _Sublayer(nn.Module):
     config: ModelConfig
     execution: Execution
@@ -75,7 +144,8 @@ class _Sublayer(nn.Module):
         The results go through `then`: elementwise work, which is cheaper to repeat in the backward pass than to store.
         """
         width = self.config.width
-        matrices = [weight(self, name, fan_in_normal(width), width=width, **axes) for name, axes in named.items()]
+        normal = starting_matrix(self.config, width)
+        matrices = [weight(self, name, normal, width=width, **axes) for name, axes in named.items()]
         biases = [weight(self, f"{name}_bias", nn.initializers.zeros, **axes) for name, axes in named.items() if bias]
         products, parted = self.execution.linears(x, matrices)
 
@@ -91,7 +161,8 @@ class _Sublayer(nn.Module):
     def write(self, name: str, y: Array, *, bias: bool, **axes: int) -> Stream:
         """From `axes` back to the stream, starting small enough that its variance does not grow with depth."""
         config, fan_in = self.config, math.prod(axes.values())
-        matrix = weight(self, name, fan_in_normal(fan_in * 2 * config.layers), **axes, width=config.width)
+        small = starting_matrix(config, fan_in * 2 * config.layers, output=True)
+        matrix = weight(self, name, small, **axes, width=config.width)
         x = self.execution.linear(y.reshape(*y.shape[:2], fan_in), matrix.reshape(fan_in, -1))
         if bias:
             return x + weight(self, f"{name}_bias", nn.initializers.zeros, channels=config.width)
@@ -100,7 +171,7 @@ class _Sublayer(nn.Module):
 
 class Attention(_Sublayer):
     @nn.compact
-    def __call__(self, x: Stream, rotation: Rotation | None, attend: Attend) -> tuple[Stream, Any]:
+    def __call__(self, x: Stream, context: Context) -> tuple[Stream, Any]:
         config = self.config
         q, k, v = self.read(
             x,
@@ -110,9 +181,13 @@ class Attention(_Sublayer):
             key={"heads": config.key_heads, "head_dim": config.key_width},
             value={"heads": config.key_heads, "head_dim": config.value_width},
         )
-        if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
-        mixed, found = attend(q, k, v)
+        if config.features.key_shift:
+            k = Shift("heads", 0.5, name="key_shift")(k, context.positions)
+        if config.features.qk_norm:
+            q, k = HeadNorm(config, name="query_norm")(q), HeadNorm(config, name="key_norm")(k)
+        if context.rotation is not None:
+            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+        mixed, found = context.attend(q, k, v)
         bias = config.features.output_bias
         return self.write("output", mixed, bias=bias, heads=config.heads, head_dim=config.value_width), found
 
@@ -136,20 +211,22 @@ class Block(nn.Module):
     execution: Execution = EXACT
 
     @nn.compact
-    def __call__(self, x: Stream, rotation: Rotation | None, attend: Attend) -> tuple[Stream, Any]:
+    def __call__(self, x: Stream, context: Context) -> tuple[Stream, Any]:
+        features = self.config.features
         attention = Attention(self.config, self.execution, name="attention")
         mlp = FeedForward(self.config, self.execution, name="mlp")
-        if self.config.features.norm_place == "post":
-            update, found = attention(x, rotation, attend)
-            x = self._norm("attention_post_norm")(x + update)
-            return self._norm("mlp_post_norm")(x + mlp(x)), found
-        update, found = attention(self._norm("attention_norm")(x), rotation, attend)
-        x = x + update
-        return x + mlp(self._norm("mlp_norm")(x)), found
 
-    @nn.nowrap
-    def _norm(self, name: str) -> Norm:
-        return Norm(self.config, name=name)
+        def entering(name: str, x: Stream) -> Stream:
+            return Norm(self.config, name=f"{name}_norm")(x) if features.norm_place == "pre" else x
+
+        def added(name: str, x: Stream, update: Stream) -> Stream:
+            x = x + dropped(update, self.config.dropout, branch(context.seeds, name == "mlp"))
+            return Norm(self.config, name=f"{name}_post_norm")(x) if features.norm_place == "post" else x
+
+        update, found = attention(entering("attention", x), context)
+        x = added("attention", x, update)
+        read = Shift("channels", 0.25, name="mlp_shift")(x, context.positions) if features.mlp_shift else x
+        return added("mlp", x, mlp(entering("mlp", read))), found
 
 
 def fold_norms(weights: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ _ALL = Proof.NORMS | Proof.LIPSCHITZ | Proof.COMPRESSION
 _KNOWN = {
     "layers heads width vocab_size kv_heads head_dim mlp_width max_positions rope_base norm_eps": _ALL,
     "norm_gain norm_bias qkv_bias output_bias mlp_bias full_values tie_embeddings": _ALL,
+    "qk_norm key_shift mlp_shift": _ALL,
     "norm=rms norm=layer norm_place=pre norm_place=post": _ALL,
     "activation positions": Proof.NORMS | Proof.COMPRESSION,
     "activation=swiglu activation=gelu activation=relu": _ALL,
@@ -35,6 +36,7 @@ _KNOWN = {
     "mlp/gate mlp/up mlp/down mlp/gate_bias mlp/up_bias mlp/down_bias": _ALL,
     "attention_norm/gain attention_norm/bias mlp_norm/gain mlp_norm/bias": _ALL,
     "attention_post_norm/gain attention_post_norm/bias mlp_post_norm/gain mlp_post_norm/bias": _ALL,
+    "attention/query_norm/gain attention/key_norm/gain attention/key_shift/share mlp_shift/share": _ALL,
 }
 """Keys with any value, keys with one value, and weights, a layer's without `layers/`.
 

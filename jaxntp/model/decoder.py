@@ -7,7 +7,8 @@ Weights are a plain dict. Everything under `layers` has a leading axis of layers
     layers/mlp/{gate,up} (width, hidden)    layers/mlp/down (hidden, width)    layers/{attention_norm,mlp_norm}
 
 A matrix's bias is beside it as NAME_bias; a norm holds `gain` and `bias`. Norms that follow the residual sums are
-`attention_post_norm` and `mlp_post_norm`. A block has only the weights that it uses.
+`attention_post_norm` and `mlp_post_norm`. QK-norm's are `attention/{query_norm,key_norm}`, and `attention/key_shift`
+and `mlp_shift` hold a `share`. A block has only the weights that it uses.
 """
 
 from __future__ import annotations
@@ -22,7 +23,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxntp.config import ModelConfig
-from jaxntp.model.block import Block, Norm, Stream, fan_in_normal, fold_norms, weight
+from jaxntp.model.block import (
+    RECENT,
+    Block,
+    Context,
+    Norm,
+    Seeds,
+    Stream,
+    branch,
+    dropped,
+    fold_norms,
+    starting_matrix,
+    weight,
+)
 from jaxntp.model.execution import EXACT, Execution
 from jaxntp.model.positions import Rotation, rotation, sinusoids
 from jaxntp.model.products import product
@@ -56,18 +69,21 @@ class Head(nn.Module):
     def __call__(self, x: Stream) -> Stream:
         config = self.config
         if not config.tied:
-            weight(self, "output", fan_in_normal(config.width), vocab=config.vocabulary, width=config.width)
+            start = starting_matrix(config, config.width, output=True)
+            weight(self, "output", start, vocab=config.vocabulary, width=config.width)
         return x if config.features.norm_place == "post" else Norm(config, name="norm")(x)
+
+
+def init_block(config: ModelConfig, key: Array) -> Params:
+    """Its collections, from one token."""
+    context = Context(jnp.zeros((1, 1), jnp.int32), None, functools.partial(EXACT.attend, segment_ids=None))
+    return dict(Block(config).init(key, jnp.zeros((1, 1, config.width)), context))
 
 
 def _init_with_axes(config: ModelConfig, key: Array) -> Params:
     ids, x = jnp.zeros((1, 1), jnp.int32), jnp.zeros((1, 1, config.width))
     embed_key, layers_key, head_key = jax.random.split(key, 3)
-
-    def init_layer(key: Array) -> Params:
-        return Block(config).init(key, x, None, functools.partial(EXACT.attend, segment_ids=None))["params"]
-
-    layers = jax.vmap(init_layer)(jax.random.split(layers_key, config.layers))
+    layers = jax.vmap(lambda key: init_block(config, key)["params"])(jax.random.split(layers_key, config.layers))
     return {
         "embed": Embed(config).init(embed_key, ids, ids)["params"],
         "layers": nn.meta.add_axis(layers, 0, {nn.PARTITION_NAME: "layers"}),
@@ -123,19 +139,30 @@ def run_stack(
     attend: Callable[[Any, Array, Array, Array], tuple[Array, Any]],
     per_layer: Any = None,
     execution: Execution = EXACT,
-) -> tuple[Stream, Any]:
-    """The input of the output matrix, and what `attend(a layer's slice of per_layer, q, k, v)` found in each."""
+    *,
+    recent: Params | None = None,
+    seeds: Seeds | None = None,
+) -> tuple[Stream, Any, Params]:
+    """The input of the output matrix, and what `attend(a layer's slice of per_layer, q, k, v)` found in each.
+
+    Last is what each `Shift` read, if `recent` gives each the token before its first.
+    """
     turn = rotation_for(config, positions)
 
-    def layer(x: Stream, scanned: tuple[Params, Any]) -> Any:
-        weights, own = scanned
-        block, weights = Block(config, execution), fold_norms(weights) if execution.fold_norms else weights
-        return block.apply({"params": weights}, execution.split_rows(x), turn, functools.partial(attend, own))
+    def layer(x: Stream, scanned: tuple[Params, Any, Params, Array]) -> Any:
+        weights, own, before, number = scanned
+        variables = {"params": fold_norms(weights) if execution.fold_norms else weights, RECENT: before}
+        context = Context(positions, turn, functools.partial(attend, own), branch(seeds, number))
+        (x, found), read = Block(config, execution).apply(
+            variables, execution.split_rows(x), context, mutable=[RECENT] * bool(before)
+        )
+        return x, (found, read.get(RECENT, {}))
 
     body = execution.recomputed(layer, execution.saved) if config.remat else layer
     x = execution.split_rows(embed({"embed": execution.gather(params["embed"])}, config, ids, positions))
-    x, found = jax.lax.scan(body, x, (params["layers"], per_layer), unroll=execution.unroll)
-    return Head(config).apply({"params": params["head"]}, execution.split_rows(x)), found  # type: ignore[return-value]
+    x, numbers = dropped(x, config.dropout, branch(seeds, 0)), 1 + jnp.arange(config.layers)
+    x, found = jax.lax.scan(body, x, (params["layers"], per_layer, recent or {}, numbers), unroll=execution.unroll)
+    return Head(config).apply({"params": params["head"]}, execution.split_rows(x)), *found  # type: ignore[return-value]
 
 
 def hidden_states(
@@ -145,6 +172,7 @@ def hidden_states(
     positions: Ids | None = None,
     segment_ids: Ids | None = None,
     execution: Execution = EXACT,
+    seeds: Seeds | None = None,
 ) -> tuple[Stream, Float[Array, "layers *devices"]]:
     """The input of the output matrix, and each layer's largest absolute attention logit (C_l) on each device."""
     if positions is None:
@@ -153,7 +181,7 @@ def hidden_states(
     def attend(_: None, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
         return execution.attend(q, k, v, segment_ids=segment_ids)
 
-    return run_stack(params, config, ids, positions, attend, execution=execution)
+    return run_stack(params, config, ids, positions, attend, execution=execution, seeds=seeds)[:2]
 
 
 def to_logits(hidden: Stream, output: Float[Array, "vocab width"], execution: Execution = EXACT) -> Array:

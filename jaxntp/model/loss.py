@@ -45,7 +45,8 @@ def map_logits(
 
 
 def forward(params: Params, config: ModelConfig, batch: Batch, execution: Execution) -> tuple[Stream, Array]:
-    return hidden_states(params, config, batch["inputs"], batch["positions"], batch["segment_ids"], execution)
+    rows = batch["inputs"], batch["positions"], batch["segment_ids"]
+    return hidden_states(params, config, *rows, execution, batch.get("seeds"))
 
 
 def _logits(hidden: Stream, output: Array, execution: Execution) -> Float[Array, "rows length vocab"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,23 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxntp.config import ModelConfig
-from jaxntp.model.decoder import Params, output_matrix, run_stack, to_logits
+from jaxntp.model.block import RECENT
+from jaxntp.model.decoder import Params, init_block, output_matrix, run_stack, to_logits
 from jaxntp.model.products import product
 
-Cache = tuple[Float[Array, "layers window kv_heads head_dim"], Float[Array, "layers window kv_heads value_dim"]]
+
+class Cache(NamedTuple):
+    keys: Float[Array, "layers window kv_heads head_dim"]
+    values: Float[Array, "layers window kv_heads value_dim"]
+    recent: Params
+    """What each layer's shifts read at the last token."""
 
 
 def empty_cache(config: ModelConfig, window: int) -> Cache:
     shape = (config.layers, window, config.key_heads)
-    return jnp.zeros((*shape, config.key_width)), jnp.zeros((*shape, config.value_width))
+    of_a_layer = jax.eval_shape(lambda: init_block(config, jax.random.key(0))).get(RECENT, {})
+    recent = jax.tree.map(lambda token: jnp.zeros((config.layers, *token.shape)), of_a_layer)
+    return Cache(jnp.zeros((*shape, config.key_width)), jnp.zeros((*shape, config.value_width)), recent)
 
 
 @functools.partial(jax.jit, static_argnames="config", donate_argnames="cache")
@@ -30,7 +39,7 @@ def extend(
     """Read `ids` at positions from `start`, and predict what follows `ids[last]`."""
     positions = start + jnp.arange(len(ids))
 
-    def attend(layer_cache: Cache, q: Array, k: Array, v: Array) -> tuple[Array, Cache]:
+    def attend(layer_cache: tuple[Array, Array], q: Array, k: Array, v: Array) -> tuple[Array, tuple[Array, Array]]:
         keys = jax.lax.dynamic_update_slice_in_dim(layer_cache[0], k[0], start, 0)
         values = jax.lax.dynamic_update_slice_in_dim(layer_cache[1], v[0], start, 0)
         grouped = q.reshape(len(ids), config.key_heads, -1, config.key_width)
@@ -39,7 +48,8 @@ def extend(
         mixed = product("hgqk,khd->qhgd", weights, values, jnp.float32)
         return mixed.reshape(1, len(ids), config.heads, -1), (keys, values)
 
-    hidden, cache = run_stack(params, config, ids[None], positions[None], attend, cache)
+    hidden, held, read = run_stack(params, config, ids[None], positions[None], attend, cache[:2], recent=cache.recent)
+    cache = Cache(held[0], held[1], jax.tree.map(lambda tokens: tokens[:, :, last, None], read))
     return to_logits(hidden[:, last, None], output_matrix(params, config))[0, 0], cache
 
 

@@ -31,15 +31,17 @@ Items = dict[str, Any]
 
 
 class CheckpointWriter:
-    """Keeps the `keep` newest checkpoints (0: all). An old one goes only after a new one is whole.
+    """Keeps the `keep` newest checkpoints (0: all), and that of the step `pinned`.
 
-    A failed write is an `OSError` with its cause alone.
+    An old one goes only after a new one is whole. A failed write is an `OSError` with its cause alone.
     """
 
-    def __init__(self, run: epath.Path, keep: int) -> None:
+    def __init__(self, run: epath.Path, keep: int, pinned: int | None = None) -> None:
         self._folder = run / "checkpoints"
+        policies = ocp.checkpoint_managers
+        kept = policies.AnyPreservationPolicy([policies.LatestN(keep or None), policies.CustomSteps([pinned or 0])])
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep or None, cleanup_tmp_directories=True, save_root_metadata=False
+            preservation_policy=kept, cleanup_tmp_directories=True, save_root_metadata=False
         )
         self._manager = ocp.CheckpointManager(self._folder, options=options)
         self._failures = FailureFilter()

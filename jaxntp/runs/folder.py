@@ -14,7 +14,7 @@ from etils import epath
 
 from jaxntp.config import Config
 from jaxntp.config.checks import require_known_version
-from jaxntp.config.loading import dump_config, load_config
+from jaxntp.config.loading import RUN_LENGTH, dump_config, load_config
 from jaxntp.errors import UserError
 
 LOCK_NAME = ".lock"
@@ -119,13 +119,17 @@ class RunFolder:
         return (self.path / "summary.json").exists()
 
     def require_same_run(self, stored: Config, asked: Config) -> None:
+        """Of two resolved configs. Under `wsd`, the one that is asked for may be longer."""
         before, after = stored.flat(), asked.flat()
         changed = [key for key in before if before[key] != after[key] and key not in MAY_CHANGE]
-        if changed:
-            lines = "".join(
-                f"\n  {key}: {json.dumps(before[key])} there, {json.dumps(after[key])} here" for key in changed
+        longer = after["train.steps"] > before["train.steps"]
+        if not changed or (longer and stored.train.schedule == "wsd" and set(changed) <= set(RUN_LENGTH)):
+            return
+        remedy = "Repeat its settings to resume it, or give --out another folder."
+        if longer and stored.train.schedule == "cosine":
+            remedy += (
+                f" A cosine depends on the run's length, so to train further, give train.init_from={self.path} and "
+                "another --out. A run with train.schedule=wsd can be lengthened in place."
             )
-            raise UserError(
-                f"{self.path} holds a different run, which was left as it is:{lines}\n"
-                "Repeat its settings to resume it, or give --out another folder."
-            )
+        lines = "".join(f"\n  {key}: {json.dumps(before[key])} there, {json.dumps(after[key])} here" for key in changed)
+        raise UserError(f"{self.path} holds a different run, which was left as it is:{lines}\n{remedy}")

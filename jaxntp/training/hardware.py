@@ -150,13 +150,17 @@ def activation_bytes(model: ModelConfig, execution: Execution) -> int:
     """Roughly what the backward pass keeps on a device for each token."""
     tensor, size = execution.tensor_shards, jnp.dtype(execution.dtype).itemsize
     split = 2 * model.heads * (2 * model.key_width + model.value_width) + 6 * model.hidden_width
-    layer = 4 * 6 * model.width + size * split // tensor
+    features = model.features
+    split += (
+        features.qk_norm * (model.heads + model.key_heads) + features.key_shift * model.key_heads
+    ) * model.key_width
+    layer = 4 * (6 + features.mlp_shift) * model.width + size * split // tensor
     if not model.remat:
         return model.layers * layer
     projections = (model.heads + model.key_heads) * model.key_width + model.key_heads * model.value_width
-    hidden = (2 if model.features.gated else 1) * model.hidden_width
+    hidden = (2 if features.gated else 1) * model.hidden_width
     # Only a block that normalizes last needs the result of its last product.
-    writes = (2 if model.features.norm_place == "post" else 1) * model.width
+    writes = (2 if features.norm_place == "post" else 1) * model.width
     kept = {
         RESIDUALS: model.heads * (size * model.value_width + 4) // tensor,
         PRODUCTS: size * ((projections + hidden) // tensor + writes),

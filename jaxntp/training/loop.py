@@ -80,7 +80,7 @@ def run_steps(
         last = number == config.steps
         evaluating = last or _due(number, config.eval_every)
         ending = number >= config.steps - save_before_last
-        saving = ending or stop or overdue or _due(number, config.save_every)
+        saving = ending or stop or overdue or _due(number, config.save_every) or number == config.last_flat_step
         if watched or evaluating or saving or throughput.rate is None:
             row, unread = read(*unread), None
             record(_checked(row | evaluate(state, last)) if evaluating else row, throughput.rate)
@@ -104,6 +104,7 @@ def _checked(row: Row) -> Row:
         if not all(map(math.isfinite, row[name] if isinstance(row[name], list) else [row[name]])):
             raise UserError(
                 f"Training diverged: {name} is {row[name]} at step {row['step']}. That step was not saved, and "
-                "earlier checkpoints are intact. Start a new run with a lower train.learning_rate."
+                "earlier checkpoints are intact. Start a new run with a lower train.learning_rate (and, under Muon, "
+                "train.muon_learning_rate)."
             )
     return row

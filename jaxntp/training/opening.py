@@ -30,6 +30,7 @@ from jaxntp.training import inputs as run_inputs
 from jaxntp.training.attention import training_execution, write_record
 from jaxntp.training.hardware import check_batch, choose_microbatch, require_room
 from jaxntp.training.inputs import Inputs
+from jaxntp.training.lengthening import rewind
 from jaxntp.training.mesh import build_mesh, host_rows, param_shardings, place_batch
 from jaxntp.training.optimizer import ChangeState, Optimizer
 from jaxntp.training.optimizer_record import describe_optimizer, require_same_optimizer, write_optimizer
@@ -62,7 +63,8 @@ def opened(
     config: Config, out: epath.PathLike, documents: Iterable[str] | None = None, optimizer: Optimizer = None
 ) -> Iterator[OpenRun]:
     """Hold the run in `out`, at its newest checkpoint if it has one. A start that is refused leaves nothing behind."""
-    run, adam = RunFolder.at(out), optimizer is None and not config.train.freezes_base
+    run = RunFolder.at(out)
+    adam = optimizer is None and config.train.optimizer == "adamw" and not config.train.freezes_base
     hosts.together(lambda: require_room(config, adam=adam))
     hosts.on_first(run.require_ours)
     with contextlib.ExitStack() as held:
@@ -95,7 +97,7 @@ def opened(
         log = hosts.on_first(
             lambda: held.enter_context(contextlib.closing(MetricsLog(run.path, first_step, settings.log_every)))
         )
-        writer = checkpoints.CheckpointWriter(run.path, settings.keep_checkpoints)
+        writer = checkpoints.CheckpointWriter(run.path, settings.keep_checkpoints, settings.last_flat_step)
         held.callback(writer.close)
 
         def save(state: TrainState) -> None:
@@ -183,6 +185,8 @@ def _write_start(
     if stored is None:
         inputs.corpus.save(run.path)
         write_optimizer(run, optimizer)
+    elif stored.train.steps != inputs.config.train.steps:
+        rewind(run, stored, inputs.corpus)
     if stored is None or (stored != inputs.config and not run.is_finished()):
         run.write_config(inputs.config)
     write_record(run, inputs.config, execution)

@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 from jaxntp.config import Config, TrainConfig
 from jaxntp.model.changes import Change, Coefficients, Directions
 from jaxntp.model.decoder import Params, param_axes
+from jaxntp.model.execution import EXACT, Execution
+from jaxntp.training.muon import moves, scale_by_muon
 
 _WARMUP_START = 0.001
 
@@ -21,16 +23,16 @@ Optimizer: TypeAlias = optax.GradientTransformation | None
 """None is the one that the config describes."""
 
 
-def learning_rate_schedule(config: TrainConfig) -> optax.Schedule:
-    """From the number of steps already taken to the next one's rate."""
+def learning_rate_schedule(config: TrainConfig, peak: float | None = None) -> optax.Schedule:
+    """From the number of steps already taken to the next one's rate. By default the `peak` is AdamW's."""
     assert config.steps is not None, "the config must be resolved"
-    return optax.warmup_cosine_decay_schedule(
-        init_value=_WARMUP_START * config.learning_rate,
-        peak_value=config.learning_rate,
-        warmup_steps=config.warmup_steps,
-        decay_steps=max(config.steps, config.warmup_steps + 1),
-        end_value=config.final_rate_ratio * config.learning_rate,
-    )
+    peak, warmup, flat = peak or config.learning_rate, config.warmup_steps, config.last_flat_step
+    first, last = _WARMUP_START * peak, config.final_rate_ratio * peak
+    if flat is None:
+        return optax.warmup_cosine_decay_schedule(first, peak, warmup, max(config.steps, warmup + 1), last)
+    rising = optax.linear_schedule(first, peak, warmup) if warmup else optax.constant_schedule(peak)
+    falling = optax.linear_schedule(peak, last, config.steps - flat, flat)
+    return lambda step: jnp.where(step < flat, rising(step), jnp.minimum(rising(step), falling(step)))
 
 
 class ChangeState(NamedTuple):
@@ -41,21 +43,38 @@ class ChangeState(NamedTuple):
     inner: optax.OptState
 
 
-def make_optimizer(config: Config, given: Optimizer = None) -> optax.GradientTransformationExtraArgs:
-    """`given`, or clipped AdamW under a linear warm-up and a cosine. Its `update` takes the loss as `value`."""
+def make_optimizer(
+    config: Config, given: Optimizer = None, execution: Execution = EXACT
+) -> optax.GradientTransformationExtraArgs:
+    """`given`, or the config's. Its `update` takes the loss as `value`. Its state does not depend on `execution`."""
     train, change = config.train, Change.of(config.model, config.train)
     if given is None:
-        adamw = optax.adamw(
-            learning_rate_schedule(train),
-            train.beta1,
-            train.beta2,
-            train.eps,
-            weight_decay=train.weight_decay,
-            mask=None if change else jax.tree.map(lambda axes: "width" in axes, param_axes(config.model)),
-        )
-        given = optax.chain(optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(), adamw)
+        clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
+        axes = None if change else param_axes(config.model)
+        given = optax.chain(clip, _muon(train, axes, execution) if train.optimizer == "muon" else _adamw(train, axes))
     optimizer = optax.with_extra_args_support(given)
     return _through(change, optimizer) if change else optimizer
+
+
+def _adamw(train: TrainConfig, axes: Params | None) -> optax.GradientTransformation:
+    """Its state is `optax.adamw`'s, as in stored runs, unless the embedding has a rate of its own."""
+    parts = [optax.scale_by_adam(train.beta1, train.beta2, train.eps)]
+    if axes and train.embedding_rate_ratio != 1:
+        embedding = jax.tree.map(lambda _: False, axes)
+        embedding["embed"]["tokens"] = True
+        parts.append(optax.masked(optax.scale(train.embedding_rate_ratio), embedding))
+    decay = optax.add_decayed_weights(train.weight_decay, jax.tree.map(lambda names: "width" in names, axes))
+    return optax.chain(*parts, decay, optax.scale_by_learning_rate(learning_rate_schedule(train)))
+
+
+def _muon(train: TrainConfig, axes: Params | None, execution: Execution) -> optax.GradientTransformation:
+    muon = optax.chain(
+        scale_by_muon(axes, train.muon_momentum, execution),
+        optax.add_decayed_weights(train.weight_decay),
+        optax.scale_by_learning_rate(learning_rate_schedule(train, train.muon_learning_rate)),
+    )
+    labels = jax.tree.map(lambda names: "muon" if moves(names) else "adamw", axes)
+    return optax.partition({"muon": muon, "adamw": _adamw(train, axes)}, labels)
 
 
 def _through(change: Change, inner: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:

@@ -24,6 +24,9 @@ from jaxntp.training.mesh import param_shardings, replicated, row_sharding
 from jaxntp.training.optimizer import Optimizer, learning_rate_schedule, make_optimizer, optimizer_shardings
 from jaxntp.training.tracking import Metrics, TrackingState, init_tracking, track
 
+_DROPOUT_SEEDS = -(2**31)
+"""Added to `train.seed`, it gives a key that no run's initial weights come from."""
+
 
 class TrainState(NamedTuple):
     params: Params
@@ -99,6 +102,9 @@ def train_step(
     optimizer: Optimizer = None,
 ) -> tuple[TrainState, Metrics]:
     """One update. Its loss and norms are those of the weights before the update."""
+    if config.model.dropout:
+        of_step = jax.random.fold_in(jax.random.key(config.train.seed + _DROPOUT_SEEDS), state.step)
+        batch = {**batch, "seeds": jax.random.key_data(jax.random.split(of_step, len(batch["inputs"])))}
     loss, max_logits, gradient = loss_and_gradient(state.params, batch, config.model, execution, microbatch)
     if not config.model.trains_embeddings:
         gradient["embed"]["tokens"] = jnp.zeros_like(gradient["embed"]["tokens"])
@@ -107,7 +113,8 @@ def train_step(
     # The update overwrites the weights. Unless the norms are known to have read them first, the compiler copies them.
     moments, tracking, norms = jax.lax.optimization_barrier((state.optimizer, tracking, norms))
     with jax.named_scope("optimizer"):
-        updates, moments = make_optimizer(config, optimizer).update(gradient, moments, state.params, value=loss)
+        update = make_optimizer(config, optimizer, execution).update
+        updates, moments = update(gradient, moments, state.params, value=loss)
         params: Any = optax.apply_updates(state.params, updates)
     if not config.model.trains_embeddings:  # weight decay would move it with no gradient
         params["embed"]["tokens"] = state.params["embed"]["tokens"]

@@ -22,11 +22,14 @@ CONFIGS = {
     "gpt2": ModelConfig("gpt2", heads=2, **SHAPE).resolved(LENGTH),
     "llama-grouped-with-biases": ModelConfig("llama", heads=4, kv_heads=2, qkv_bias=True, **SHAPE).resolved(LENGTH),
 }
+SHIFTS = {"key_shift": True, "mlp_shift": True}
 MIXED = {
     "post-norm-gated-with-biases": {"norm_place": "post", "norm_bias": True, "mlp_bias": True, "qkv_bias": True},
     "post-norm-gpt2": {"block": "gpt2", "norm_place": "post"},
     "pre-norm-gated-with-biases": {"norm": "layer", "norm_bias": True, "mlp_bias": True, "positions": "sinusoidal"},
     "pre-norm-paper": {"block": "paper", "norm_place": "pre", "norm": "rms", "norm_bias": True, "positions": "rotary"},
+    "modern": {"block": "modern", "kv_heads": 1},
+    "post-norm-shifted": {"block": "gpt2", "norm_place": "post", "activation": "swiglu", **SHIFTS},
 }
 CONFIGS |= {name: ModelConfig(heads=2, **features, **SHAPE).resolved(LENGTH) for name, features in MIXED.items()}
 REFERENCE = Execution("reference")
@@ -86,7 +89,7 @@ def check_ordering(params, config, batch):
         assert math.log(row_metric_lower_bound(jacobian)) <= block.log_lipschitz(LENGTH, measured, "row") + 1e-5
         features = config.features
         # Without RoPE, a key's bias adds a constant to each row of logits, which softmax ignores.
-        if features.positions == "rotary" or not (features.qkv_bias or features.norm_bias):
+        if features.positions == "rotary" or features.key_shift or not (features.qkv_bias or features.norm_bias):
             assert max_logits[layer] <= block.attention.logits.max() * (1 + 1e-5)
         ratios.append((lower[layer] / exact, math.exp(sound) / exact))
     return ratios
@@ -165,6 +168,40 @@ def test_the_radius_of_a_post_norm_block_holds_the_rows_that_enter_it(large):
     second, _ = apply_block(jax.tree.map(lambda x: x[0], params["layers"]), config, batch, first, REFERENCE)
     for block, rows in zip(sound_blocks(params, config), (first, second), strict=True):
         assert np.linalg.norm(rows, axis=-1).max() <= block.radius
+
+
+@pytest.mark.parametrize(
+    ("block", "weight", "factor"),
+    [
+        ("modern", "attention/query_norm/gain", 30),
+        ("modern", "attention/key_norm/gain", 30),
+        ("modern", "attention/key", 1e-2),
+        ("modern", "mlp_shift/share", 30),
+        ("post-norm-shifted", "attention/key_shift/share", 300),
+        ("post-norm-shifted", "mlp_shift/share", 300),
+    ],
+)
+def test_an_extreme_gain_share_or_key_steepens_the_block_and_its_bound(block, weight, factor, random_params):
+    for seed in range(5):
+        params = random_params(CONFIGS[block], seed)
+        flatten_dict(params["layers"], sep="/")[weight][:] *= factor
+        check_ordering(params, CONFIGS[block], batch_of([[1, 2, 3, 4, 5, 6]]))
+
+
+def test_short_keys_make_qk_norm_steeper_than_a_bound_without_their_floor_allows(random_params):
+    config = ModelConfig("modern", heads=1, key_shift=False, **SHAPE | {"norm_eps": 1e-12, "layers": 1})
+    params = jax.tree.map(np.zeros_like, random_params(config))
+    layers, attention = params["layers"], params["layers"]["attention"]
+    for gain in (layers["attention_norm"], attention["query_norm"], attention["key_norm"]):
+        gain["gain"][:] = 1
+    for name in ("query", "key", "value", "output"):
+        attention[name][:] = np.eye(8).reshape(attention[name].shape)
+    params["embed"]["tokens"][:] = np.random.default_rng(0).normal(size=(VOCAB, 8)) * np.repeat([1e-3, 1], 4)
+    attention["key"][:, 4:] = 0
+    check_ordering(params, config, batch := batch_of([[1, 2, 3, 4, 5, 6]]))
+    first, second, _ = logits_and_floors(params, config, batch)[1][0].tolist()
+    without = sound_blocks(params, config)[0].log_lipschitz(LENGTH, (first, second, 1.0))
+    assert math.exp(without) < jacobian_norms(params, config, batch)[0]
 
 
 def test_a_normalization_bias_reaches_the_logit_bound():

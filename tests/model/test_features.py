@@ -14,6 +14,7 @@ from jaxntp.errors import UserError
 from jaxntp.model import decoder, sampling
 from jaxntp.model.cost import attention_flops_per_token, flops_per_token
 from jaxntp.model.execution import Execution
+from jaxntp.model.loss import forward
 from jaxntp.model.weight_norms import head_norm, layer_weight_norms
 
 SHAPE = {"layers": 2, "heads": 2, "kv_heads": 1, "width": 8, "vocab_size": 13, "mlp_width": 12}
@@ -23,6 +24,8 @@ MIXED = [
     {"norm_place": "post", "norm_bias": True, "mlp_bias": True, "full_values": True},
     {"block": "gpt2", "norm_gain": False, "activation": "swiglu", "positions": "sinusoidal", "output_bias": False},
     {"block": "paper", "norm_place": "pre", "norm": "rms", "norm_bias": True, "positions": "rotary"},
+    {"block": "modern"},
+    {"block": "gpt2", "norm_place": "post", "qk_norm": True, "key_shift": True, "mlp_shift": True},
 ]
 every_mix = pytest.mark.parametrize("features", MIXED, ids=lambda each: ModelConfig(**each).description)
 logits_of = jax.jit(decoder.logits, static_argnums=(1, 3))
@@ -40,9 +43,17 @@ def numpy_logits(params, on):
     def affine(x, weights, name, bias):
         return np.tensordot(x, weights[name], x.ndim - 1) + (weights[f"{name}_bias"] if on[bias] else 0)
 
+    def shifted(x, share):
+        return (1 - share) * x + share * np.concatenate([0 * x[:1], x[:-1]])
+
     def attention(x, weights):
         q, k, v = (affine(x, weights, name, "qkv_bias") for name in ("query", "key", "value"))
         assert v.shape[-1] == (8 if on["full_values"] else 4)
+        if on["key_shift"]:
+            k = shifted(k, weights["key_shift"]["share"][:, None])
+        if on["qk_norm"]:
+            q, k = (each / np.sqrt(np.square(each).mean(2, keepdims=True) + 1e-5) for each in (q, k))
+            q, k = q * weights["query_norm"]["gain"], k * weights["key_norm"]["gain"]
         if on["positions"] == "rotary":
             turn = np.exp(1j * times * 1e6 ** -np.array([0, 0.5]))[:, None]
             q, k = ((each[..., :2] + 1j * each[..., 2:]) * turn for each in (q, k))
@@ -68,10 +79,11 @@ def numpy_logits(params, on):
     for layer in range(2):
         own = jax.tree.map(lambda stack, layer=layer: stack[layer], params["layers"])
         for name, part in (("attention", attention), ("mlp", mlp)):
+            read = shifted(x, own["mlp_shift"]["share"]) if name == "mlp" and on["mlp_shift"] else x
             if on["norm_place"] == "pre":
-                x = x + part(norm(x, own, f"{name}_norm"), own[name])
+                x = x + part(norm(read, own, f"{name}_norm"), own[name])
             else:
-                x = norm(x + part(x, own[name]), own, f"{name}_post_norm")
+                x = norm(x + part(read, own[name]), own, f"{name}_post_norm")
     x = norm(x, params["head"], "norm") if on["norm_place"] == "pre" else x
     return x @ (params["embed"]["tokens"] if on["tie_embeddings"] else params["head"]["output"]).T
 
@@ -87,6 +99,32 @@ def test_logits_are_numpys_with_folded_norms_and_from_the_cache(features, random
     for position in range(len(IDS)):
         logits, cache = sampling.extend(params, model, cache, IDS[position, None], position, 0)
         np.testing.assert_allclose(logits, expected[position], atol=1e-5)
+
+
+def test_the_cache_keeps_the_last_token_of_a_padded_prompt_for_the_shifts(random_params):
+    model = ModelConfig("modern", **SHAPE)
+    params, prompt = random_params(model), np.pad(IDS[:4], (0, 3))
+    _, cache = sampling.extend(params, model, sampling.empty_cache(model, 7), prompt, 0, 3)
+    logits, _ = sampling.extend(params, model, cache, IDS[4, None], 4, 0)
+    np.testing.assert_allclose(logits, numpy_logits(params, vars(BLOCKS["modern"]))[4], atol=1e-5)
+
+
+def test_no_shift_reaches_into_the_document_before(random_params, random_batch):
+    model, batch = ModelConfig("modern", **SHAPE), random_batch([[3, 7]], 12, 13)
+    params, batch["inputs"][0, 3:10] = random_params(model), IDS
+    hidden, _ = jax.jit(forward, static_argnums=(1, 3))(params, model, batch, Execution("reference"))
+    expected = numpy_logits(params, vars(BLOCKS["modern"]))
+    np.testing.assert_allclose(hidden[0, 3:10] @ params["head"]["output"].T, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("zero_init", [False, True])
+def test_the_keys_for_the_start_set_each_matrixs_variance(zero_init):
+    model = ModelConfig(width=128, tie_embeddings=False, init_variance=2.0, zero_init=zero_init)
+    params = decoder.init_params(model, jax.random.key(0))
+    attention, mlp, outputs = params["layers"]["attention"], params["layers"]["mlp"], 2 * (not zero_init)
+    found = [each.var() for each in (attention["key"], mlp["up"], attention["output"], mlp["down"])]
+    np.testing.assert_allclose(found, [2 / 128, 2 / 128, outputs / 128 / 4, outputs / 384 / 4], rtol=0.03)
+    np.testing.assert_allclose(params["head"]["output"].var(), outputs / 128, rtol=0.03)
 
 
 @every_mix

@@ -11,20 +11,37 @@ import pytest
 PRIVATE_NETWORK = ["unshare", "--map-root-user", "--net"]
 
 
-@pytest.mark.slow
-def test_a_remote_run_trains_resumes_past_damage_and_evaluates_like_a_local_one(
-    start, tiny_settings, tiny_run, tmp_path
-):
+@pytest.fixture
+def remotely(start, tmp_path):
+    """Run a command beside a store whose bucket is `tmp_path`."""
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*PRIVATE_NETWORK, "true"]).returncode:
         pytest.skip("needs a private network namespace")
     beside_store = [*PRIVATE_NETWORK, sys.executable, Path(__file__).with_name("object_store.py"), tmp_path]
 
-    def remotely(*words):
+    def run(*words):
         process = start(*words, "--json", prefix=beside_store)
         out, err = process.communicate(timeout=400)
         assert process.returncode == 0, err
         return json.loads(out), err
 
+    return run
+
+
+@pytest.mark.slow
+def test_a_remote_run_is_lengthened_and_keeps_the_shorter_one(remotely, tiny_settings, tmp_path):
+    training = "train", *tiny_settings, "train.schedule=wsd", "train.decay_share=0.25"
+    shorter, _ = remotely(*training, "--out", "gs://bucket/run")
+    longer, err = remotely(*training, "train.steps=16", "--out", "gs://bucket/run")
+    assert "from step 9" in err and longer["steps"] == 16
+    assert json.loads((tmp_path / "run/shorter/12/summary.json").read_text()) == shorter
+    found = remotely("eval", "gs://bucket/run/shorter/12")[0]["results"][0]["loss"]
+    assert found == pytest.approx(shorter["test_loss"], rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_remote_run_trains_resumes_past_damage_and_evaluates_like_a_local_one(
+    remotely, tiny_settings, tiny_run, tmp_path
+):
     training = "train", *tiny_settings, "train.keep_checkpoints=2", "--out", "gs://bucket/run"
     expected = (tiny_run / "metrics.jsonl").read_bytes()
     remotely(*training)
