@@ -25,7 +25,7 @@ from jaxntp.training.accelerators import ACCELERATORS, H100_BANDWIDTH
 from jaxntp.training.compilers import overlap_collectives
 
 LABEL = "A model from the compiled program, not a measurement"
-TARGETS = {"gpt2-124m": "h100-1", "minintp-4": "h100-1", "llama-1b": "h100-8"}
+TARGETS = {"gpt2-124m": "h100-1", "minintp-4": "h100-1", "llama-1b": "h100-8", "fast-124m": "h100-1"}
 _SCOPES = ("loss", "optimizer", "tracking")
 _PARTS = {"product": "layers' products", "kernel": "attention kernels", "copy": "copies", "collective": "collectives"}
 _FIGURES = ("traffic_bytes", "communicated_bytes", "flops", "launches", "modelled_seconds")

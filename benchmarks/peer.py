@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,30 @@ from benchmarks.racing import Work
 from jaxntp.config import TrainConfig
 
 
+def model_and_optimizer(
+    settings: dict[str, Any], tensors: Mapping[str, np.ndarray], train: TrainConfig, device: str
+) -> tuple[transformers.PreTrainedModel, torch.optim.AdamW]:
+    """`settings` is the model's config.json."""
+    config = transformers.AutoConfig.for_model(**settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
+    model.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()}, strict=False)
+    embedding, ratio = model.to(device).train().get_input_embeddings().weight, train.embedding_rate_ratio
+    others = [weight for weight in model.parameters() if weight is not embedding]
+    groups = [
+        {"params": [embedding], "lr": train.learning_rate * ratio, "weight_decay": train.weight_decay / ratio},
+        {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": train.weight_decay},
+        {"params": [weight for weight in others if weight.ndim == 1], "weight_decay": 0.0},
+    ]
+    return model, torch.optim.AdamW(groups, train.learning_rate, (train.beta1, train.beta2), train.eps, fused=True)
+
+
 def training(
     settings: dict[str, Any], weights: Path, train: TrainConfig, ids: np.ndarray, device: str, *, compiled: bool
 ) -> Work:
-    """`settings` is the model's config.json. A GPU multiplies in bfloat16 over float32 weights, as jaxntp does."""
-    config = transformers.AutoConfig.for_model(**settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
+    """A GPU multiplies in bfloat16 over float32 weights, as jaxntp does."""
     with np.load(weights) as tensors:
-        model.load_state_dict({name: torch.from_numpy(tensor) for name, tensor in tensors.items()}, strict=False)
-    parameters = list(model.to(device).train().parameters())
-    groups = [
-        {"params": [weight for weight in parameters if weight.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [weight for weight in parameters if weight.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, train.learning_rate, (train.beta1, train.beta2), train.eps, fused=True)
+        model, optimizer = model_and_optimizer(settings, tensors, train, device)
+    parameters = list(model.parameters())
 
     def mean_loss(inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = model(input_ids=inputs, use_cache=False).logits

@@ -22,7 +22,13 @@ CALLS = {"tpu": "tpu_custom_call", "triton": "triton", "mosaic": "mosaic_gpu"}
 
 @pytest.mark.parametrize(
     ("target", "preset"),
-    [("v5e-256", "minintp-4"), ("v5e-256", "minintp-9"), ("v5e-256", "llama-1b"), ("h100-8", "llama-1b")],
+    [
+        ("v5e-256", "minintp-4"),
+        ("v5e-256", "minintp-9"),
+        ("v5e-256", "llama-1b"),
+        ("h100-8", "llama-1b"),
+        ("v5e-256", "fast-124m"),
+    ],
 )
 def test_the_step_lowers_with_every_kernel_that_would_race(target, preset):
     target, config = find_target(target), load_config(preset).resolved(2**30)
