@@ -6,7 +6,7 @@ PYTEST = $(BIN)/pytest -n 2 --dist worksteal
 .PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.installed
-	$(BIN)/jaxntp train
+	$(BIN)/jaxntp train fast-tiny
 
 test: $(VENV)/.installed-test
 	$(PYTEST) -m "not slow"

@@ -8,6 +8,7 @@ model:
   heads: 12
   width: 768
   vocab_size: 25600
+  embedding_std: 1.0
   rope_base: 1.0e+4
 data:
   seq_len: 1024

@@ -25,8 +25,6 @@ ABLATIONS: dict[str, Settings] = {
     "MLP shift": {"model.mlp_shift": False},
     "QK-norm": {"model.qk_norm": False},
     "untied head": {"model.tie_embeddings": True, "model.embedding_std": 0.02, "train.embedding_rate_ratio": 1.0},
-    "unit embedding": {"model.embedding_std": 0.02},
-    "variance 1/inputs": {"model.init_variance": 1 / 3},
     "outputs at zero": {"model.zero_init": False},
     "Muon": {"train.optimizer": "adamw"},
 }
@@ -110,6 +108,7 @@ def main() -> None:
         reports[corpus]["settings"][side] = best
     for part, corpus in itertools.product(args.only, args.corpora):
         reports[corpus][part] = PARTS[part](workers, corpus, reports[corpus])
+    workers.close()
     versions = {name: importlib.metadata.version(name) for name in ("jax", "optax", "torch", "transformers")}
     text = json.dumps({"versions": versions, "corpora": reports}, indent=2)
     (args.out / "report.json").write_text(text + "\n")

@@ -34,14 +34,16 @@ def _around(key: str, factor: float) -> Move:
 
 
 _START = {"train.schedule": "wsd", "model.rope_base": 1000.0, "train.warmup_steps": 20, "train.beta2": 0.95}
-_MODERN_START = {"model.tie_embeddings": False, "model.embedding_std": 1.0, "train.embedding_rate_ratio": 8.0}
+_START |= {"model.init_variance": 1.0}
+_UNTIED = {"model.tie_embeddings": False, "model.embedding_std": 1.0, "train.embedding_rate_ratio": 8.0}
+_SMALLER_START = _either("model.embedding_std", 0.02), _either("model.init_variance", 1 / 3)
 
 SEARCHES = {
     "adamw": Search(
         1000,
-        _START | {"model.init_variance": 1.0, "train.learning_rate": 0.01},
+        _START | {"train.learning_rate": 0.01},
         [
-            [_MODERN_START, _MODERN_START | {"model.zero_init": True}],
+            [_UNTIED, _UNTIED | {"model.zero_init": True}],
             _either("model.heads", 2),
             _around("train.learning_rate", 1.6),
             _either("train.weight_decay", 0.02, 0.25),
@@ -50,6 +52,10 @@ SEARCHES = {
             _either("train.beta2", 0.99),
             _either("train.decay_share", 0.4, 1.0),
             _around("train.learning_rate", 1.3),
+            *_SMALLER_START,
+            _either("train.embedding_rate_ratio", 3.2, 20.0),
+            _either("model.rope_base", 100.0),
+            _either("train.schedule", "cosine"),
         ],
     ),
     "recipe": Search(
@@ -57,6 +63,7 @@ SEARCHES = {
         _START
         | {"model.block": "modern", "model.mlp_width": 184, "train.optimizer": "muon", "train.warmup_steps": 5}
         | {"train.learning_rate": 0.015, "train.embedding_rate_ratio": 8.0, "train.beta1": 0.8}
+        | {"model.embedding_std": 1.0}
         | {"train.muon_learning_rate": 0.03, "train.muon_momentum": 0.9, "train.weight_decay": 0.05},
         [
             _either("model.heads", 2),
@@ -67,6 +74,10 @@ SEARCHES = {
             _around("train.embedding_rate_ratio", 2.5),
             _either("train.beta2", 0.99),
             _either("train.decay_share", 0.4, 1.0),
+            *_SMALLER_START,
+            _around("train.muon_learning_rate", 1.4),
+            _either("model.rope_base", 100.0),
+            _either("train.learning_rate", Times(1.4)),
         ],
     ),
 }

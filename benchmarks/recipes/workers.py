@@ -49,6 +49,9 @@ class Workers:
         with ThreadPoolExecutor(len(self._cores)) as threads:
             return list(threads.map(function, items))
 
+    def close(self) -> None:
+        self._pool.shutdown()
+
     def _remembered(self, kind: str, trial: Trial, work: Callable[[], Result]) -> Result:
         row = {"kind": kind, **trial._asdict()}
         if _key(row) not in self._known:

@@ -78,15 +78,7 @@ BLOCKS = {
         output_bias=True,
         mlp_bias=True,
     ),
-    "modern": Features(
-        tie_embeddings=False,
-        embedding_std=1.0,
-        init_variance=1.0,
-        zero_init=True,
-        qk_norm=True,
-        key_shift=True,
-        mlp_shift=True,
-    ),
+    "modern": Features(tie_embeddings=False, zero_init=True, qk_norm=True, key_shift=True, mlp_shift=True),
 }
 """A released row never changes, because configs and compressed weights record only how a model differs from it."""
 _CHOICES = {"block": tuple(BLOCKS)} | {
