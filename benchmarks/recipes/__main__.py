@@ -51,7 +51,11 @@ def _losses(workers: Workers, trials: dict[Any, Trial]) -> dict[Any, Report]:
 def ablation(workers: Workers, corpus: str, report: Report) -> Report:
     """On the validation split, because it decides what the block is made of."""
     whole = Trial(corpus, report["settings"]["recipe"], ABLATION_STEPS, 0, "validation")
-    return _losses(workers, {name: whole._replace(settings=whole.settings | less) for name, less in ABLATIONS.items()})
+    trials = {name: whole._replace(settings=whole.settings | less) for name, less in ABLATIONS.items()}
+    # The recipe's rates were tuned beside Muon, so AdamW also gets a turn with those that were tuned for it.
+    block = {key: value for key, value in whole.settings.items() if key.startswith("model.")}
+    rates = {key: value for key, value in report["settings"]["adamw"].items() if key.startswith("train.")}
+    return _losses(workers, trials | {"Muon, for the baseline's AdamW": whole._replace(settings=block | rates)})
 
 
 def steps(workers: Workers, corpus: str, report: Report) -> Report:

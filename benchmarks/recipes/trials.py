@@ -20,6 +20,7 @@ from jaxntp.training.attention import training_execution
 from jaxntp.training.cores import use_cores
 from jaxntp.training.evaluation import evaluate
 from jaxntp.training.hardware import choose_microbatch
+from jaxntp.training.inputs import new_inputs
 from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.step import init_state, make_step
 
@@ -58,8 +59,7 @@ def layer_weights(config: Config) -> int:
 
 
 def prepare(trial: Trial) -> Prepared:
-    config = config_of(trial)
-    corpus = _open_corpus(config.data, vocab_size=config.model.vocabulary)
+    config, corpus, _ = new_inputs(config_of(trial), None, None)
     train, held_out = corpus.train, corpus.test
     if trial.split == "validation":  # as wide a range of content hashes as the test split has, and next to it
         count = int(np.searchsorted(train.hashes, np.uint64(2 * config.data.test_share * 2**64)))
@@ -67,10 +67,7 @@ def prepare(trial: Trial) -> Prepared:
     rows = data.training_rows(train, config.data.seq_len, config.data.packing)
     batch_at = data.training_batches(rows, batch_size=config.train.batch_size, seed=trial.seed)
     scored = data.scoring_rows(held_out, config.data.seq_len, config.data.packing)
-    return Prepared(config.resolved(len(rows)), rows, scored, batch_at)
-
-
-_open_corpus = functools.cache(data.open_corpus)
+    return Prepared(config, rows, scored, batch_at)
 
 
 def held_out_loss(trial: Trial, prepared: Prepared, params: Params) -> float:

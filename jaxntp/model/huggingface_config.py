@@ -105,6 +105,11 @@ def model_type(config: ModelConfig) -> str:
 
     nearest = min(_WRITTEN, key=lambda kind: len(lacking(kind)))
     require(
+        (nearest, lacking(nearest)) != ("llama", {"model.qk_norm": False}),
+        "A Llama with QK-norm is transformers' Qwen3, which jaxntp cannot write. To export, train with "
+        "model.qk_norm=false.",
+    )
+    require(
         not lacking(nearest),
         f"transformers has no architecture for the `{config.description}` block. The nearest is its {nearest}. "
         f"To export, train with {' '.join(spelled(lacking(nearest)))}.",

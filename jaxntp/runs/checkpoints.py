@@ -78,12 +78,13 @@ def saved_steps(run: epath.Path) -> list[int]:
     return sorted(ocp.utils.checkpoint_steps(folder), reverse=True) if folder.exists() else []
 
 
-def restore_newest(run: epath.Path, targets: Items) -> tuple[int, Items] | None:
-    """The newest undamaged checkpoint and its step, read into the shapes and shardings of `targets`.
+def restore_newest(run: epath.Path, targets: Items, latest: int | None = None) -> tuple[int, Items] | None:
+    """The newest undamaged checkpoint, up to the step `latest`, and its step.
 
-    None if the run has no checkpoint. Every host calls this, and all settle on the same step.
+    It is read into the shapes and shardings of `targets`. None if there is none. Every host calls this, and all
+    settle on the same step.
     """
-    steps = hosts.gather(saved_steps(run))[0]
+    steps = [step for step in hosts.gather(saved_steps(run))[0] if latest is None or step <= latest]
     for step in steps:
         items, problem = _restore(run / "checkpoints" / str(step), targets)
         if problem is None:
@@ -91,8 +92,8 @@ def restore_newest(run: epath.Path, targets: Items) -> tuple[int, Items] | None:
         _log.warning("the checkpoint of step %d is damaged (%s); falling back to the one before", step, problem)
     if steps:
         raise UserError(
-            f"Every checkpoint in {run / 'checkpoints'} is damaged. Restore one from a copy, or train again in "
-            "another folder."
+            f"Every checkpoint in {run / 'checkpoints'}{f' up to step {latest}' if latest else ''} is damaged. "
+            "Restore one from a copy, or train again in another folder."
         )
     return None
 

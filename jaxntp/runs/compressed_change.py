@@ -74,7 +74,7 @@ def decode(content: bytes, base: LanguageModel, base_digest: str, source: str) -
         require(
             base_digest.startswith(wanted.hex()),
             f"{source} is a change to weights whose SHA-256 begins {wanted.hex()}, and its base now has "
-            f"{base_digest[:8]}. Put the base model back as it was.",
+            f"{base_digest[:8]}. Put the base model back as it was. A run that was lengthened keeps it under shorter/.",
         )
         change = Change(base.config, rank, dimensions, seed)
         shares = np.frombuffer(content, "<f2", largest + 1, _HEADER.size)

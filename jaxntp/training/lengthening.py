@@ -6,10 +6,11 @@ import logging
 
 from etils import epath
 
-from jaxntp import data
+from jaxntp import data, hosts
 from jaxntp.config import Config
+from jaxntp.config.checks import require
 from jaxntp.runs import metrics
-from jaxntp.runs.checkpoints import saved_steps
+from jaxntp.runs.checkpoints import Items, restore_newest, saved_steps
 from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.training import attention, optimizer_record
 
@@ -20,13 +21,26 @@ _MOVED = ("summary.json", "scores.json", "certificate", "report.html", "report",
 """All that describes the last weights. The summary goes first, because it marks a run as finished."""
 
 
-def rewind(run: RunFolder, stored: Config, corpus: data.Corpus) -> None:
-    """What the decay gave becomes a run of its own, in `shorter/STEPS`. If this is killed, it can be done again."""
+def rewind(run: RunFolder, stored: Config, corpus: data.Corpus, state: Items) -> None:
+    """What the decay gave becomes a run of its own, in `shorter/STEPS`. If this is killed, it can be done again.
+
+    Nothing moves unless a checkpoint from before the decay can be read into `state`. Every host calls.
+    """
     flat = stored.train.last_flat_step or 0
-    decayed = [f"checkpoints/{step}" for step in saved_steps(run.path) if step > flat]
-    if not decayed and not run.is_finished():
+    decayed = [step for step in hosts.gather(saved_steps(run.path))[0] if step > flat]
+    if not decayed and not hosts.from_first(run.is_finished):
         return
+    require(
+        flat == 0 or restore_newest(run.path, state, latest=flat) is not None,
+        f"{run.path} has no checkpoint from before its decay (step {flat}), so it cannot be lengthened. "
+        f"To train further, give train.init_from={run.path} and another --out.",
+    )
     shorter = RunFolder(run.path / "shorter" / str(stored.train.steps))
+    hosts.on_first(lambda: _keep(run, shorter, stored, corpus, decayed))
+    _log.info("going back to before the decay; the run of %d steps is now in %s", stored.train.steps, shorter.path)
+
+
+def _keep(run: RunFolder, shorter: RunFolder, stored: Config, corpus: data.Corpus, steps: list[int]) -> None:
     (shorter.path / "checkpoints").mkdir(parents=True, exist_ok=True)
     write_whole(shorter.path / "checkpoints" / ".keep", b"")  # an object store has no empty folders to move into
     corpus.save(shorter.path)
@@ -34,16 +48,20 @@ def rewind(run: RunFolder, stored: Config, corpus: data.Corpus) -> None:
     for name in _COPIED:
         if (run.path / name).exists() and not shorter.is_finished():
             write_whole(shorter.path / name, (run.path / name).read_bytes())
-    for name in (*_MOVED, *decayed):
+    for name in (*_MOVED, *(f"checkpoints/{step}" for step in steps)):
         if (run.path / name).exists():
-            _replace(shorter.path / name, run.path / name)
-    _log.info(
-        "lengthening the run from before its decay; the run of %d steps is in %s", stored.train.steps, shorter.path
-    )
+            _move(run.path / name, shorter.path / name)
 
 
-def _replace(old: epath.Path, new: epath.Path) -> None:
-    """An `old` one is left by a rewind that was killed, after which the same steps were taken again."""
-    if old.is_dir():
-        old.rmtree()
-    new.replace(old)
+def _move(source: epath.Path, target: epath.Path) -> None:
+    """An object store copies and then deletes, so a killed move leaves one side whole, and part of the other."""
+    if target.is_dir():
+        if _count_files(target) > _count_files(source):
+            source.rmtree()
+            return
+        target.rmtree()
+    source.replace(target)
+
+
+def _count_files(path: epath.Path) -> int:
+    return sum(map(_count_files, path.iterdir())) if path.is_dir() else 1

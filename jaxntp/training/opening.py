@@ -86,9 +86,12 @@ def opened(
         microbatch = hosts.gather(choose_microbatch(config, execution))[0]
 
         held.enter_context(_explaining_failed_writes(run.path))
+        target = abstract_state(config, mesh, optimizer)
+        if stored is not None and stored.train.steps != config.train.steps:
+            rewind(run, stored, inputs.corpus, _items(target))
         hosts.on_first(lambda: _write_start(run, inputs, stored, described, execution))
         _stored_config(run)  # refuses a folder that the other hosts cannot see
-        state = _restored_state(run, abstract_state(config, mesh, optimizer), config)
+        state = _restored_state(run, target, config)
         if state is None:
             state = init_state(config, mesh, getattr(start(), "params", None), optimizer)
         del start  # and with it the starting weights
@@ -185,8 +188,6 @@ def _write_start(
     if stored is None:
         inputs.corpus.save(run.path)
         write_optimizer(run, optimizer)
-    elif stored.train.steps != inputs.config.train.steps:
-        rewind(run, stored, inputs.corpus)
     if stored is None or (stored != inputs.config and not run.is_finished()):
         run.write_config(inputs.config)
     write_record(run, inputs.config, execution)

@@ -62,15 +62,18 @@ def test_a_lengthened_run_is_the_longer_one_bit_for_bit_and_keeps_the_shorter(co
     (run / "certificate" / "weights.bin").write_text("of the weights of step 14")
     assert saved_steps(jaxntp.open_run(run).path) == [14, 7]
 
-    replace = lengthening._replace
+    move = lengthening._move
 
-    def killed(old, new):
-        if new.name == "14":
+    def killed(source, target):
+        """As in an object store, after the copy and part of the deletion."""
+        if source.name == "14":
+            shutil.copytree(source, target)
+            shutil.rmtree(source / "params")
             raise KeyboardInterrupt
-        replace(old, new)
+        move(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(lengthening, "_replace", killed)
+        patch.setattr(lengthening, "_move", killed)
         train(config("train.steps=22"), run)
     train(config("train.steps=22"), run, stop_after=lambda row: taken.append(row["step"]))
     assert taken == list(range(8, 23))
@@ -102,6 +105,17 @@ def test_fewer_steps_or_another_change_is_refused_and_nothing_moves(words, confi
     with pytest.raises(UserError, match="holds a different run"):
         train(config(*words), runs / "14")
     assert saved_steps(jaxntp.open_run(runs / "14").path) == [14, 7]
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"), [("7", r"no checkpoint from before"), ("7/params", "up to step 7 is dam")]
+)
+def test_a_run_that_has_lost_its_last_flat_checkpoint_is_left_whole(lost, message, config, runs, tmp_path):
+    run = shutil.copytree(runs / "14", tmp_path / "run")
+    shutil.rmtree(run / "checkpoints" / lost)
+    with pytest.raises(UserError, match=message):
+        train(config("train.steps=22"), run)
+    require_equal(run, runs / "14")
 
 
 def test_a_cosine_cannot_be_lengthened_and_says_how_to_go_on(tiny_run, tiny_settings):

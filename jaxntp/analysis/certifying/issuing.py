@@ -129,6 +129,10 @@ def certify(
     del model
     report = computed(weights, own, subject, protocols.CURRENT, settings.delta, declared)
     sums = own.sums.astype("<f8").tobytes() if own else b""
+    require(
+        hosts.from_first(lambda: run.read_config().train.steps) == config.train.steps,
+        f"{run.path} was lengthened meanwhile. The run that it held is in shorter/{config.train.steps}; certify that.",
+    )
     hosts.on_first(lambda: bundle.write(run, config, corpus, weights, sums, report))
     return report
 

@@ -60,6 +60,6 @@ def _coefficients(model: LanguageModel, change: Change, base: Base, scorer: Scor
         param_shapes(base.model.config) == param_shapes(model.config)
         and jax.tree.all(close(compressed_change.merged(change, base.model.params, coefficients), model.params)),
         f"{model.run_config().train.init_from} no longer holds the weights that this run changed. Put them back, say "
-        "where they are with --base, or give --no-compress.",
+        "where they are with --base (a run that was lengthened keeps them under shorter/), or give --no-compress.",
     )
     return coefficients

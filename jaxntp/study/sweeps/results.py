@@ -101,7 +101,8 @@ def family(runs: list[Run], axis: Axis) -> list[Run]:
     Sizes may have learning rates of their own, as the paper's do. Of runs of one size, the first stands for all.
     """
     found: list[list[Run]] = []
-    for free in (axis.keys, (*axis.keys, "train.learning_rate")) if axis.keys == _SHAPE else (axis.keys,):
+    rates = "train.learning_rate", "train.muon_learning_rate"
+    for free in (axis.keys, (*axis.keys, *rates)) if axis.keys == _SHAPE else (axis.keys,):
         groups = collections.defaultdict(list)
         for run in runs:
             ignored = (*free, *MAY_CHANGE, "train.seed", "train.track_norms")
