@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from jaxntp import bounds
+from jaxntp.analysis.premises import Premise, of_measurement
 from jaxntp.config.model import HOW_IT_RUNS
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ Report = dict[str, Any]
 LAYER_KINDS = {
     "B": "estimate",
     "C": "estimate",
+    "C_proved": "certificate",
     "B_spectral": "estimate",
     "log_layer_factor": "paper_formula",
     "log_sound_everywhere": "certificate",
@@ -35,6 +37,7 @@ _DOMAINS = {
     "log_sound": f"{_MEASURED_FLOORS}, in the Frobenius norm",
     "log_sound_row": f"{_MEASURED_FLOORS}, in the norm of the largest row",
 }
+_SAMPLED_LOGITS = "C is the largest logit on a sample; the paper assumes a bound over all inputs."
 _LEFT_OUT = {
     "weight_norms": "B, the paper's factors and Theorem 4.22",
     "sound_lipschitz": "the sound Lipschitz bounds",
@@ -76,7 +79,7 @@ def bound_model(
     sample_rows: int | None = None,
     **constants: float,
 ) -> Report:
-    """Theorem 4.22 at a model's measured B, C and R, beside the sound bounds. `constants` are fields of `Setting`."""
+    """Theorem 4.22 at a model's B, C and R, beside the sound bounds. `constants` are fields of `Setting`."""
     from jaxntp.analysis import measuring  # The calculator needs neither JAX nor the data layer.
 
     config, measured = model.config, measuring.measure(model, text.rows, sample_rows)
@@ -88,7 +91,10 @@ def bound_model(
         "length": text.rows.length,
         **constants,
     }
-    report, products = _paper_formulas(measured, sizes), []
+    caps, head_norm = model.run_config().constraints, measured.head_norm
+    premises = [] if head_norm is None else of_measurement(measured.layers, head_norm, config, caps)
+    report = _paper_formulas(measured, premises, sizes)
+    products = report["lipschitz"]
     for key, domain in _DOMAINS.items() if "sound_lipschitz" not in measured.left_out else ():
         total, domain = sum(layer[key] for layer in measured.layers), domain.format(m=f"{text.rows.length:,}")
         products.append({"name": key.removeprefix("log_"), "kind": "certificate", "log_value": total, "domain": domain})
@@ -108,17 +114,24 @@ def bound_model(
         "sample": measured.sample,
         "layers": layers,
         "layer_kinds": {key: kind for key, kind in LAYER_KINDS.items() if key in layers[0]},
-        "lipschitz": report["lipschitz"] + products,
+        "lipschitz": measured.end_to_end | {"products": products} if measured.end_to_end else products,
+        "premises": [premise._asdict() for premise in premises],
         "gap": measuring.measured_gap(model),
         "mixing": mixing and {"kind": mixing.kind, "value": mixing.constant, "lags": mixing.dependent_lags},
         "left_out": measured.left_out,
-        "notes": _notes(model, text, sizes["rows"]) + left_out,
+        "notes": [_SAMPLED_LOGITS] * ("C_proved" not in layers[0]) + _notes(model, text, sizes["rows"]) + left_out,
     }
 
 
-def _paper_formulas(measured: Measurement, sizes: Report) -> Report:
-    """At the measured B, C and R. A model that has no B gets the same keys, and no formula."""
-    if measured.head_norm is None:
+def products_of(report: Report) -> list[Report]:
+    """The Lipschitz products of all blocks, which a model with a constant from end to end has beside that."""
+    found = report["lipschitz"]
+    return found["products"] if isinstance(found, dict) else found
+
+
+def _paper_formulas(measured: Measurement, premises: list[Premise], sizes: Report) -> Report:
+    """A model that has no B gets the same keys, and no formula."""
+    if not premises:
         return {
             "setting": {"layers": len(measured.layers), **sizes},
             "layers": [{} for _ in measured.layers],
@@ -128,12 +141,8 @@ def _paper_formulas(measured: Measurement, sizes: Report) -> Report:
             "bounds": [],
             "uniform": math.log(sizes["vocab_size"]),
         }
-    setting = bounds.Setting(
-        weight_norms=[layer["B"] for layer in measured.layers],
-        max_logits=[layer["C"] for layer in measured.layers],
-        head_norm=measured.head_norm,
-        **sizes,
-    )
+    weight_norms, max_logits, (head_norm,) = (premise.values for premise in premises)
+    setting = bounds.Setting(weight_norms=weight_norms, max_logits=max_logits, head_norm=head_norm, **sizes)
     report = bound_setting(setting)
     spectral = dataclasses.replace(setting, weight_norms=[layer["B_spectral"] for layer in measured.layers])
     product = {"name": "spectral", "kind": "paper_formula", "log_value": sum(bounds.log_block_lipschitz(spectral))}
@@ -142,7 +151,7 @@ def _paper_formulas(measured: Measurement, sizes: Report) -> Report:
 
 def _notes(model: LanguageModel, text: Text, rows: int) -> list[str]:
     """Where this model and its text depart from what the theorems assume."""
-    config, notes = model.config, ["C is the largest logit on a sample; the paper assumes a bound over all inputs."]
+    config, notes = model.config, []
     if text.packing == "pack" and text.origin != "default":
         notes.append("Rows are packed from pieces of documents, so they are not the paper's independent sequences.")
     if text.origin != "training":

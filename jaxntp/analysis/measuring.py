@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxntp import bounds, data
+from jaxntp.analysis import end_to_end
 from jaxntp.analysis.sensitivity import jacobian_norms, logits_and_floors, sound_blocks, spectral_weight_norms
 from jaxntp.batch import Batch
 from jaxntp.bounds.estimators import MixingEstimate
@@ -51,6 +52,8 @@ class Measurement(NamedTuple):
     """The rows and real tokens on which C and the floors were measured."""
     left_out: dict[str, str]
     """Why `layers` has no `weight_norms` (and there is no `head_norm`), or no `sound_lipschitz` bounds."""
+    end_to_end: dict[str, Any] | None = None
+    """Of a model that has a constant from embeddings to logits."""
 
 
 def open_text(model: LanguageModel, sources: Sequence[str], config: DataConfig) -> Text:
@@ -103,7 +106,12 @@ def measure(model: LanguageModel, rows: data.Rows, sample_rows: int | None = Non
         _add_sound_bounds(layers, model, floors, rows.length)
     except NotCoveredError as refusal:
         left_out["sound_lipschitz"] = str(refusal)
-    return Measurement(layers, output_norm, {"rows": len(chosen), "tokens": tokens}, left_out)
+    whole = None
+    if config.has_constant:
+        _log.info("searching for the input that the whole model stretches most")
+        starts = jax.tree.map(lambda x: x[:, : end_to_end.LENGTH], rows.take(np.resize(chosen, end_to_end.ROWS)))
+        whole = end_to_end.end_to_end(params, config, starts)
+    return Measurement(layers, output_norm, {"rows": len(chosen), "tokens": tokens}, left_out, whole)
 
 
 def _add_weight_norms(layers: list[dict[str, Any]], model: LanguageModel) -> float:
@@ -126,6 +134,8 @@ def _add_sound_bounds(layers: list[dict[str, Any]], model: LanguageModel, floors
             "log_sound": block.log_lipschitz(length, least),
             "log_sound_row": block.log_lipschitz(length, least, "row"),
         }
+        if model.config.features.qk_norm or model.config.has_constant:  # elsewhere this bound is far from tight
+            layer["C_proved"] = float(block.attention.logits.max())
 
 
 def _require_finite(*arrays: np.ndarray) -> None:

@@ -22,13 +22,15 @@ from jaxntp.batch import Batch
 from jaxntp.bounds.lipschitz import AttentionNorms, Metric, spectral_norm, under_qk_norm
 from jaxntp.config import ModelConfig
 from jaxntp.model.block import Block, Context, HeadNorm, Norm, Stream
-from jaxntp.model.coverage import Proof, require_covered
+from jaxntp.model.coverage import NotCoveredError, Proof, require_covered
 from jaxntp.model.decoder import EXACT, Params, embed, rotation_for
 from jaxntp.model.execution import Execution
+from jaxntp.model.lipschitz import Chain, chain, shift_stretch
 from jaxntp.model.weight_norms import layer_matrices
 
 JACOBIAN_STEPS = 20
 _LAYERS_AT_ONCE = 4
+_LARGEST_LOG_RADIUS = 100
 T = TypeVar("T")
 
 
@@ -46,19 +48,31 @@ class SoundBlock(NamedTuple):
     def log_lipschitz(self, length: int, floors: Sequence[float] | None = None, metric: Metric = "frobenius") -> float:
         """Between inputs of up to `length` rows that meet `floors`; by default, any that the model can feed it."""
         first, second, *of_heads = floors or [math.sqrt(self.config.norm_eps)] * 3
-        norms = self.attention
-        if norms.slopes is not None:
+        norms, features = self.attention, self.config.features
+        if features.norm == "none":
+            first = second = 1.0
+        if features.qk_norm and norms.slopes is not None:
             norms = dataclasses.replace(norms, slopes=norms.slopes / of_heads[0])
         attention = bounds.attention_lipschitz(norms, length=length, metric=metric)
-        pre_norm = self.config.features.norm_place == "pre"
-        bare = bounds.log_sound_lipschitz(attention, self.mlp, floors=(first, second), pre_norm=pre_norm)
-        return bare + self.log_gains
+        kept, added = self.config.residual_shares  # k x + a f(x) = k (x + (a/k) f(x))
+        parts, pre_norm = (attention * added / kept, self.mlp * added / kept), features.norm_place == "pre"
+        bare = bounds.log_sound_lipschitz(*parts, floors=(first, second), pre_norm=pre_norm)
+        return bare + 2 * math.log(kept) + self.log_gains
 
 
 def sound_blocks(params: Params, config: ModelConfig) -> list[SoundBlock]:
     """Refuses a key or a weight that the derivation in docs/theory.md does not cover."""
     require_covered(Proof.LIPSCHITZ, config, params)
-    return _of_each_layer(functools.partial(_sound_block, params, config), config)
+    log_radii = proved_chain(params, config).log_radii if config.features.norm == "none" else None
+    if log_radii is not None and log_radii.max() > _LARGEST_LOG_RADIUS:
+        raise NotCoveredError("Without normalization, the bound on this model's activations is too large to hold.")
+    return _of_each_layer(functools.partial(_sound_block, params, config, log_radii), config)
+
+
+def proved_chain(params: Params, config: ModelConfig) -> Chain:
+    """From decompositions in float64."""
+    with threadpool_limits(1, "blas"):
+        return chain(jax.tree.map(lambda weight: np.asarray(weight, np.float64), params), config, spectral_norm)
 
 
 def spectral_weight_norms(params: Params, config: ModelConfig) -> list[float]:
@@ -69,6 +83,18 @@ def spectral_weight_norms(params: Params, config: ModelConfig) -> list[float]:
         return max(float(spectral_norm(each).max()) for each in _folded(_in_float64(params["layers"], layer)).values())
 
     return _of_each_layer(largest, config)
+
+
+def log_spectral_product(params: Params, config: ModelConfig) -> float | None:
+    """ln of the product of all layers' spectral norms, with heads together and gains folded in. None if one is 0."""
+    require_covered(Proof.NORMS, config, params)
+
+    def of_layer(layer: int) -> list[float]:
+        matrices = _folded(_in_float64(params["layers"], layer))
+        return [float(spectral_norm(np.concatenate(each, int(name != "output")))) for name, each in matrices.items()]
+
+    norms = np.array(_of_each_layer(of_layer, config))
+    return float(np.log(norms).sum()) if norms.all() else None
 
 
 def _of_each_layer(function: Callable[[int], T], config: ModelConfig) -> list[T]:
@@ -87,7 +113,7 @@ def _folded(weights: Params) -> dict[str, Float[np.ndarray, "heads inputs output
     return {name: np.asarray(stacked[0]) for name, stacked in layer_matrices({"layers": stack}).items()}
 
 
-def _sound_block(params: Params, config: ModelConfig, layer: int) -> SoundBlock:
+def _sound_block(params: Params, config: ModelConfig, log_radii: Array | None, layer: int) -> SoundBlock:
     features, weights = config.features, _in_float64(params["layers"], layer)
     matrices = _folded(weights)
 
@@ -98,7 +124,9 @@ def _sound_block(params: Params, config: ModelConfig, layer: int) -> SoundBlock:
 
     radius = mlp_radius = math.sqrt(config.width)
     log_gains = 0.0
-    if features.norm_place == "post":
+    if log_radii is not None:
+        radius = math.exp(log_radii[layer])
+    elif features.norm_place == "post":
         first, second = (weights.get(f"{part}_post_norm", {}) for part in ("attention", "mlp"))
         if layer == 0:
             radius = _embedding_radius(params["embed"], config)
@@ -107,7 +135,7 @@ def _sound_block(params: Params, config: ModelConfig, layer: int) -> SoundBlock:
         mlp_radius = _normalized_radius(first, config)
         log_gains = math.log(_largest_gain(first)) + math.log(_largest_gain(second))
 
-    key_stretch = _stretch(weights["attention"].get("key_shift", {}).get("share", np.zeros(1))[:, None])
+    key_stretch = shift_stretch(weights["attention"].get("key_shift", {}).get("share", np.zeros(1))[:, None])
     query, key = matrices["query"], matrices["key"] * key_stretch[:, None, None]
     attention = bounds.attention_norms(
         *(query, key, matrices["value"], matrices["output"]),
@@ -119,8 +147,9 @@ def _sound_block(params: Params, config: ModelConfig, layer: int) -> SoundBlock:
     if features.qk_norm:
         gains = math.prod(_largest_gain(weights["attention"][name]) for name in ("query_norm", "key_norm"))
         attention = under_qk_norm(attention, query, key, radius=radius, gains=gains)
+    attention = _with_own_logits(attention, config, weights["attention"].get("by_distance"))
 
-    mlp_stretch = float(_stretch(weights.get("mlp_shift", {}).get("share", np.zeros(1))))
+    mlp_stretch = float(shift_stretch(weights.get("mlp_shift", {}).get("share", np.zeros(1))))
     if features.norm_place == "post":
         mlp_radius *= mlp_stretch
     up, down = matrices["up"][0], matrices["down"][0]
@@ -136,9 +165,13 @@ def _sound_block(params: Params, config: ModelConfig, layer: int) -> SoundBlock:
     return SoundBlock(config, attention, mlp_stretch * mlp, radius, log_gains)
 
 
-def _stretch(shares: Float[np.ndarray, "*heads channels"]) -> Float[np.ndarray, "*heads"]:
-    """The most that a shift lengthens a sequence, or a change of one, in either metric."""
-    return np.abs(1 - shares).max(-1) + np.abs(shares).max(-1)
+def _with_own_logits(norms: AttentionNorms, config: ModelConfig, by_distance: np.ndarray | None) -> AttentionNorms:
+    """`norms` divides by the root of the matrices' width. Position logits widen the range, and have no slope."""
+    scale = config.logit_scale * math.sqrt(config.content_width)
+    slopes = scale * (norms.logits if norms.slopes is None else norms.slopes)
+    # Each pair of channels turns against (1, 1).
+    fixed = 0 if by_distance is None else math.sqrt(2) * np.hypot(*np.split(by_distance, 2, axis=-1)).sum(-1)
+    return dataclasses.replace(norms, logits=scale * norms.logits + fixed, slopes=slopes)
 
 
 def _embedding_radius(tables: Params, config: ModelConfig) -> float:
@@ -217,5 +250,7 @@ def apply_block(
 
 
 def _floor(x: Float[Array, "*vectors width"], real: Bool[Array, "*#vectors"], norm: str, eps: float) -> Array:
+    if norm == "none":
+        return jnp.ones(())
     spread = jnp.square(x).mean(-1) if norm == "rms" else x.var(-1)
     return jnp.sqrt(jnp.where(real, spread, jnp.inf).min() + eps)

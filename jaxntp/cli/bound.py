@@ -6,9 +6,12 @@ With no MODEL it is a calculator, whose defaults are the paper's scale. docs/the
 from __future__ import annotations
 
 import argparse
+import decimal
+import math
 from typing import Any
 
 import jaxntp
+from jaxntp.analysis.bound import products_of
 from jaxntp.api.bounding import CONSTANTS, OF_THE_DATA, OF_THE_MODEL, QUANTITIES, flag
 from jaxntp.cli.devices import keep_compiled_programs
 from jaxntp.cli.flags import add_reader_flags, add_step_flag, reader_flags
@@ -17,6 +20,7 @@ from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 _COLUMNS = {
     "B": "B",
     "C": "C",
+    "C_proved": "C,\nproved",
     "log_layer_factor": "ln paper's\nfactor",
     "log_sound_everywhere": "ln sound,\neverywhere",
     "log_sound": "ln sound,\nat floors",
@@ -73,6 +77,8 @@ def run(args: argparse.Namespace) -> None:
         print_json(report)
     else:
         _print_layers(report)
+        if isinstance(report["lipschitz"], dict):
+            _print_end_to_end(report["lipschitz"])
         if report["bounds"]:
             _print_bound(report)
         _print_assumptions(report)
@@ -108,11 +114,26 @@ def _print_layers(report: dict[str, Any]) -> None:
             _say(f"{kind}: " + "; ".join(" ".join(_COLUMNS[key].split()) for key in keys if kinds[key] == kind))
     print_table(
         ["Lipschitz product of all blocks", "ln", "kind"],
-        [[_PRODUCTS[entry["name"]], _number(entry["log_value"]), entry["kind"]] for entry in report["lipschitz"]],
+        [[_PRODUCTS[entry["name"]], _number(entry["log_value"]), entry["kind"]] for entry in products_of(report)],
     )
-    for entry in report["lipschitz"]:
+    for entry in products_of(report):
         if entry["name"] in ("sound_everywhere", "sound"):
             _say(f"{_PRODUCTS[entry['name']].capitalize()}: holds for {entry['domain']}.")
+
+
+def _print_end_to_end(found: dict[str, Any]) -> None:
+    upper, lower, loss = found["upper"], found["lower"], found["largest_loss"]
+    rows = {
+        "upper": ("Lipschitz constant, proved", _at_most(upper) if upper else f"e^{math.ceil(found['log_upper'])}"),
+        "lower": ("largest ratio that ascent found", "-" if lower is None else _number(lower)),
+        "largest_loss": ("largest loss of any token, proved", _at_most(loss) if loss else "-"),
+    }
+    print_table(["from embeddings to logits", "", "kind"], [[*row, found["kinds"][key]] for key, row in rows.items()])
+    _say(f"Both sides are measured by their largest RMS over positions. It holds for {found['domain']}.")
+
+
+def _at_most(value: float) -> str:
+    return f"{decimal.Context(4, decimal.ROUND_CEILING).create_decimal(value):g}"
 
 
 def _print_bound(report: dict[str, Any]) -> None:
@@ -134,6 +155,13 @@ def _print_bound(report: dict[str, Any]) -> None:
 
 
 def _print_assumptions(report: dict[str, Any]) -> None:
+    if premises := report.get("premises"):
+        print_table(
+            ["in the theorem", "largest", "is"],
+            [[each["symbol"], _number(max(each["values"])), each["status"]] for each in premises],
+        )
+        for each in premises:
+            _say(f"{each['symbol']}: {each['reason']}")
     print_table(
         ["assumed", "value", "from", "flag"],
         [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import decimal
 import hashlib
 import math
 from pathlib import PurePosixPath
@@ -57,6 +58,8 @@ def _default_folder(source: str | None, overrides: list[str]) -> str:
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
+    from jaxntp.training.summary import on_binding
+
     train, test = summary["train_loss"], summary["test_loss"]
     print_table(
         ("loss", "nats per token", "tokens scored"),
@@ -72,6 +75,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
         stdout.print(printable(" ".join(lines)), end="\n\n")
     if "norms" in summary:
         _print_norms(summary["norms"])
+    for line in on_binding(summary.get("constraints", {})):
+        stdout.print(line, end="\n\n")
 
 
 def _print_norms(norms: dict[str, Any]) -> None:
@@ -84,3 +89,6 @@ def _print_norms(norms: dict[str, Any]) -> None:
         f"log10 s_L = {norms['log_s_L'] / math.log(10):.2f} "
         "(paper_formula, no guarantee; C is an estimate from the last batch)\n"
     )
+    if "log_lipschitz" in norms:
+        constant = decimal.Context(4).exp(decimal.Decimal(norms["log_lipschitz"]))  # it may be beyond any float
+        stdout.print(f"Lipschitz constant from embeddings to logits: {constant:g}. `jaxntp bound` proves it.\n")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from jaxntp.config.checks import require
+from jaxntp.config.constraints import ConstraintsConfig
 from jaxntp.config.data import DataConfig
 from jaxntp.config.model import ModelConfig
 from jaxntp.config.train import MeshConfig, TrainConfig
 
-__all__ = ["Config", "DataConfig", "MeshConfig", "ModelConfig", "TrainConfig"]
+__all__ = ["Config", "ConstraintsConfig", "DataConfig", "MeshConfig", "ModelConfig", "TrainConfig"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +20,15 @@ class Config:
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    constraints: ConstraintsConfig = dataclasses.field(default_factory=ConstraintsConfig)
+
+    def __post_init__(self) -> None:
+        require(
+            not (self.constraints.caps and self.train.freezes_base),
+            "Constraints move whole matrices, and train.rank and train.subspace keep them frozen. Leave out one.",
+        )
+        if self.train.init_from is None:  # otherwise the model is not yet known
+            self.constraints.require_fit(self.model)
 
     @property
     def eval_len(self) -> int:

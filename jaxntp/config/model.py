@@ -19,7 +19,7 @@ HOW_IT_RUNS = (
 )
 """The keys that are no part of the architecture."""
 
-NormKind = Literal["rms", "layer"]
+NormKind = Literal["rms", "layer", "none"]
 NormPlace = Literal["pre", "post"]
 Activation = Literal["swiglu", "gelu", "relu"]
 Positions = Literal["rotary", "learned", "sinusoidal"]
@@ -50,6 +50,10 @@ class Features:
     qk_norm: bool = False
     key_shift: bool = False
     mlp_shift: bool = False
+    convex_residual: bool = False
+    cap_embedding: bool = False
+    soft_logits: bool = False
+    position_logits: bool = False
 
     @property
     def gated(self) -> bool:
@@ -79,6 +83,18 @@ BLOCKS = {
         mlp_bias=True,
     ),
     "modern": Features(tie_embeddings=False, zero_init=True, qk_norm=True, key_shift=True, mlp_shift=True),
+    "lipschitz": Features(
+        norm="none",
+        norm_gain=False,
+        activation="relu",
+        tie_embeddings=False,
+        embedding_std=1.0,
+        init_variance=1.0,
+        convex_residual=True,
+        cap_embedding=True,
+        soft_logits=True,
+        position_logits=True,
+    ),
 }
 """A released row never changes, because configs and compressed weights record only how a model differs from it."""
 _CHOICES = {"block": tuple(BLOCKS)} | {
@@ -95,7 +111,7 @@ def spelled(settings: Mapping[str, Any]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    block: Literal["paper", "llama", "gpt2", "modern"] = "llama"
+    block: Literal["paper", "llama", "gpt2", "modern", "lipschitz"] = "llama"
     """The row of the table of blocks that gives each unset feature. `paper` is the block of Li et al.'s theorems."""
     layers: int = 2
     """Blocks in the stack (L)."""
@@ -135,7 +151,7 @@ class ModelConfig:
     unroll: bool | None = None
     """Compile the train step's layers one by one, not as a loop: slower to start, faster to run. Unset: if it pays."""
     norm: NormKind | None = None
-    """RMSNorm, or LayerNorm, which also subtracts the mean. Unset: the block's."""
+    """RMSNorm; LayerNorm, which also subtracts the mean; or none. Unset: the block's."""
     norm_place: NormPlace | None = None
     """Normalize what each sublayer and the head read, or each residual sum. Unset: the block's."""
     norm_gain: bool | None = None
@@ -164,6 +180,14 @@ class ModelConfig:
     """Mix each key with the key of the token before, by a trained share for each head. Unset: the block's."""
     mlp_shift: bool | None = None
     """Mix what the feed-forward layer reads with the token before, by a share for each channel. Unset: the block's."""
+    convex_residual: bool | None = None
+    """Add a sublayer as (1 - b) x + b f(x), with b = 1/(2L). Unset: the block's."""
+    cap_embedding: bool | None = None
+    """Scale a token's embedding down to an RMS of 1 where it is longer. Unset: the block's."""
+    soft_logits: bool | None = None
+    """Divide attention logits by the head's width, and not by its root. Unset: the block's."""
+    position_logits: bool | None = None
+    """Give half of each head's width to a trained term of the logits that sees only distance. Unset: the block's."""
     dropout: float = 0.0
     """The share of the embedding's and of each sublayer's outputs that a train step drops."""
 
@@ -192,6 +216,11 @@ class ModelConfig:
             self.features.positions != "rotary" or self.key_width % 2 == 0,
             f"Rotary positions need heads of even width, and these have {self.key_width}. "
             "Change model.width, model.heads or model.head_dim.",
+        )
+        require(
+            not self.features.position_logits or (self.features.positions == "rotary" and self.key_width % 4 == 0),
+            "model.position_logits needs rotary positions, and heads whose width is a multiple of 4. "
+            "Change those, or set model.position_logits=false.",
         )
 
     @property
@@ -225,6 +254,28 @@ class ModelConfig:
     @property
     def key_width(self) -> int:
         return self.head_dim or self.width // self.heads
+
+    @property
+    def content_width(self) -> int:
+        """The part of a query or key that is read from the stream."""
+        return self.key_width // 2 if self.features.position_logits else self.key_width
+
+    @property
+    def logit_scale(self) -> float:
+        """What multiplies the product of that part of a query and a key."""
+        return self.key_width ** (-1.0 if self.features.soft_logits else -0.5)
+
+    @property
+    def residual_shares(self) -> tuple[float, float]:
+        """Of the stream and of a sublayer's output, in their sum."""
+        return (1 - 0.5 / self.layers, 0.5 / self.layers) if self.features.convex_residual else (1.0, 1.0)
+
+    @property
+    def has_constant(self) -> bool:
+        """Whether `model/lipschitz.py` proves a constant from its embeddings to its logits."""
+        features = self.features
+        plain = not (features.qkv_bias or features.output_bias or features.mlp_bias or features.qk_norm)
+        return plain and (features.norm, features.activation, features.positions) == ("none", "relu", "rotary")
 
     @property
     def value_width(self) -> int:

@@ -78,6 +78,8 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: Stream) -> Stream:
         features, width = self.config.features, self.config.width
+        if features.norm == "none":
+            return x
         gain = weight(self, "gain", nn.initializers.ones, channels=width) if features.norm_gain else 1.0
         bias = weight(self, "bias", nn.initializers.zeros, channels=width) if features.norm_bias else None
 
@@ -177,19 +179,31 @@ class Attention(_Sublayer):
             x,
             lambda *each: each,
             bias=config.features.qkv_bias,
-            query={"heads": config.heads, "head_dim": config.key_width},
-            key={"heads": config.key_heads, "head_dim": config.key_width},
+            query={"heads": config.heads, "head_dim": config.content_width},
+            key={"heads": config.key_heads, "head_dim": config.content_width},
             value={"heads": config.key_heads, "head_dim": config.value_width},
         )
         if config.features.key_shift:
             k = Shift("heads", 0.5, name="key_shift")(k, context.positions)
         if config.features.qk_norm:
             q, k = HeadNorm(config, name="query_norm")(q), HeadNorm(config, name="key_norm")(k)
+        if config.features.soft_logits:  # `attend` divides by the other root
+            q = q / math.sqrt(config.key_width)
+        if config.features.position_logits:
+            shape = {"heads": config.heads, "head_dim": config.content_width}
+            by_distance = weight(self, "by_distance", nn.initializers.zeros, **shape)
+            q, k = _interleaved(by_distance * math.sqrt(config.key_width), q), _interleaved(jnp.ones(()), k)
         if context.rotation is not None:
             q, k = rotate(q, context.rotation), rotate(k, context.rotation)
         mixed, found = context.attend(q, k, v)
         bias = config.features.output_bias
         return self.write("output", mixed, bias=bias, heads=config.heads, head_dim=config.value_width), found
+
+
+def _interleaved(constant: Array, content: Array) -> Array:
+    """RoPE pairs even channels with even ones, so the two never meet in a logit, and each has all its wavelengths."""
+    both = jnp.stack([jnp.broadcast_to(constant.astype(content.dtype), content.shape), content], axis=-1)
+    return both.reshape(*content.shape[:-1], -1)
 
 
 class FeedForward(_Sublayer):
@@ -220,7 +234,9 @@ class Block(nn.Module):
             return Norm(self.config, name=f"{name}_norm")(x) if features.norm_place == "pre" else x
 
         def added(name: str, x: Stream, update: Stream) -> Stream:
-            x = x + dropped(update, self.config.dropout, branch(context.seeds, name == "mlp"))
+            update = dropped(update, self.config.dropout, branch(context.seeds, name == "mlp"))
+            kept, share = self.config.residual_shares
+            x = kept * x + share * update.astype(jnp.float32) if features.convex_residual else x + update
             return Norm(self.config, name=f"{name}_post_norm")(x) if features.norm_place == "post" else x
 
         update, found = attention(entering("attention", x), context)

@@ -12,7 +12,7 @@ def flops_per_token(model: ModelConfig, length: int) -> int:
     but not the embedding lookup, and nothing that is recomputed. Attention counts the (length + 1) / 2 keys that a
     query sees on average in a row of one document; formulas that ignore the causal mask count nearly twice as many.
     """
-    per_head = model.key_width + model.value_width
+    per_head = model.content_width + model.value_width
     projections = model.width * (model.heads + model.key_heads) * per_head
     feed_forward = (3 if model.features.gated else 2) * model.width * model.hidden_width
     weights = model.layers * (projections + feed_forward) + model.vocabulary * model.width

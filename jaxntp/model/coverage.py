@@ -16,7 +16,7 @@ class Proof(enum.Flag):
     NORMS = enum.auto()
     """`model/weight_norms.py`: B and R take in every matrix, and the gain of whatever normalizes its input."""
     LIPSCHITZ = enum.auto()
-    """`analysis/sensitivity.py`: the sound bounds, which need a derivation for whatever a block computes."""
+    """`analysis/sensitivity.py`, `model/lipschitz.py`: the sound bounds, derived for whatever a block computes."""
     COMPRESSION = enum.auto()
     """`runs/compressed.py`: the keys and the weights in the file alone decide the logits."""
 
@@ -25,8 +25,8 @@ _ALL = Proof.NORMS | Proof.LIPSCHITZ | Proof.COMPRESSION
 _KNOWN = {
     "layers heads width vocab_size kv_heads head_dim mlp_width max_positions rope_base norm_eps": _ALL,
     "norm_gain norm_bias qkv_bias output_bias mlp_bias full_values tie_embeddings": _ALL,
-    "qk_norm key_shift mlp_shift": _ALL,
-    "norm=rms norm=layer norm_place=pre norm_place=post": _ALL,
+    "qk_norm key_shift mlp_shift convex_residual cap_embedding soft_logits position_logits": _ALL,
+    "norm=rms norm=layer norm=none norm_place=pre norm_place=post": _ALL,
     "activation positions": Proof.NORMS | Proof.COMPRESSION,
     "activation=swiglu activation=gelu activation=relu": _ALL,
     "positions=rotary positions=learned positions=sinusoidal": _ALL,
@@ -37,6 +37,7 @@ _KNOWN = {
     "attention_norm/gain attention_norm/bias mlp_norm/gain mlp_norm/bias": _ALL,
     "attention_post_norm/gain attention_post_norm/bias mlp_post_norm/gain mlp_post_norm/bias": _ALL,
     "attention/query_norm/gain attention/key_norm/gain attention/key_shift/share mlp_shift/share": _ALL,
+    "attention/by_distance": _ALL,
 }
 """Keys with any value, keys with one value, and weights, a layer's without `layers/`.
 

@@ -8,7 +8,8 @@ Weights are a plain dict. Everything under `layers` has a leading axis of layers
 
 A matrix's bias is beside it as NAME_bias; a norm holds `gain` and `bias`. Norms that follow the residual sums are
 `attention_post_norm` and `mlp_post_norm`. QK-norm's are `attention/{query_norm,key_norm}`, and `attention/key_shift`
-and `mlp_shift` hold a `share`. A block has only the weights that it uses.
+and `mlp_shift` hold a `share`. `attention/by_distance` makes the position logits. A block has only the weights that it
+uses.
 """
 
 from __future__ import annotations
@@ -52,6 +53,8 @@ class Embed(nn.Module):
         config = self.config
         normal = nn.initializers.normal(config.features.embedding_std)
         x = weight(self, "tokens", normal, vocab=config.vocabulary, width=config.width)[ids]
+        if config.features.cap_embedding:
+            x *= jax.lax.rsqrt(jnp.maximum(jnp.square(x).mean(-1, keepdims=True), 1))
         if config.features.positions == "sinusoidal":
             return x + sinusoids(positions, config.width)
         if config.features.positions == "learned":

@@ -46,6 +46,8 @@ class Execution:
     """Keep the head and its gradient whole between microbatches. Otherwise each gathers and scatters them."""
     logits_per_chunk: int = 2**26
     """The most that a device holds at once."""
+    per_head: bool = False
+    """Keep each head's largest attention logit, on a last axis, and not only the layer's."""
 
     @property
     def spread_over(self) -> Mesh | None:
@@ -136,18 +138,19 @@ class Execution:
         """Causal attention, each device on its own rows and heads, and the largest absolute logit that each saw."""
 
         def on_shard(q: Array, k: Array, v: Array, segment_ids: Array | None) -> tuple[Array, Array]:
-            out, max_logit = flash_attention(q, k, v, segment_ids, implementation=self.attention)
-            return out, max_logit if self.spread_over is None else max_logit.reshape(1, 1)
+            out, max_logit = flash_attention(
+                q, k, v, segment_ids, implementation=self.attention, per_head=self.per_head
+            )
+            return out, max_logit if self.spread_over is None else max_logit.reshape(1, -1)
 
         heads = P(ROW_AXES, None, "tensor", None)
         attend = self.on_each_device(on_shard, (heads, heads, heads, P(ROW_AXES, None)), (heads, P(ROW_AXES, "tensor")))
         out, max_logits = attend(q, k, v, segment_ids)
         return out, jax.lax.stop_gradient(max_logits)
 
-
-def over_devices(max_logits: Float[Array, "layers *devices"]) -> Float[Array, "layers"]:
-    """The devices have to exchange these, so it is done once for all layers."""
-    return max_logits.max(tuple(range(1, max_logits.ndim)))
+    def over_devices(self, max_logits: Float[Array, "layers ..."]) -> Float[Array, "layers *heads"]:
+        """The devices have to exchange these, so it is done once for all layers."""
+        return max_logits.max(tuple(range(1, max_logits.ndim - self.per_head)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -14,7 +14,7 @@ from jaxntp.batch import Batch
 from jaxntp.config import ModelConfig
 from jaxntp.model.block import Stream
 from jaxntp.model.decoder import Ids, Params, hidden_states, output_matrix, to_logits
-from jaxntp.model.execution import EXACT, Execution, over_devices
+from jaxntp.model.execution import EXACT, Execution
 
 PerToken = Float[Array, "rows length"]
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def map_logits(
     output = execution.whole_width(output_matrix(params, config).astype(execution.dtype))
     chunks = _in_chunks((hidden, batch["targets"]), chunk or _chunk_length(config, batch, execution))
     found = jax.lax.map(lambda part: read(_logits(part[0], output, execution), part[1]), chunks)
-    return jax.tree.map(lambda each: _joined(each, hidden.shape[1]), found), over_devices(max_logits)
+    return jax.tree.map(lambda each: _joined(each, hidden.shape[1]), found), execution.over_devices(max_logits)
 
 
 def forward(params: Params, config: ModelConfig, batch: Batch, execution: Execution) -> tuple[Stream, Array]:

@@ -32,19 +32,38 @@ class Tensor(NamedTuple):
 
     def matrices(self) -> Inexact[Array, "*kept rows columns"]:
         """A vector becomes one row, and a scalar a 1 x 1 matrix."""
-        shape = self.array.shape
-        kept = [axis for axis in range(len(shape)) if axis not in self.rows + self.columns]
+        shape, kept = self.array.shape, self._kept
         sides = (math.prod(shape[axis] for axis in side) for side in (self.rows, self.columns))
         return self.array.transpose(*kept, *self.rows, *self.columns).reshape(*(shape[axis] for axis in kept), *sides)
 
+    def holding(self, matrices: Inexact[Array, "*kept rows columns"]) -> Tensor:
+        """The inverse of `matrices`."""
+        order = (*self._kept, *self.rows, *self.columns)
+        array = matrices.reshape([self.array.shape[axis] for axis in order])
+        return self._replace(array=jnp.moveaxis(array, range(len(order)), order))
+
+    @property
+    def _kept(self) -> list[int]:
+        return [axis for axis in range(self.array.ndim) if axis not in self.rows + self.columns]
+
 
 def map_tensors(
-    function: Callable[..., Any], params: Any, stacked: Stacked, matrix_axes: MatrixAxes, *rest: Any
+    function: Callable[..., Any],
+    params: Any,
+    stacked: Stacked,
+    matrix_axes: MatrixAxes,
+    *rest: Any,
+    as_laid_out: bool = False,
 ) -> Any:
     """The tree of `function(leaf, *the same leaf of each tree in rest)`, each leaf read as the two options say."""
 
     def apply(leaf: Tensor, *others: Array) -> Any:
-        return on_any_mesh(lambda array, *others: function(leaf._replace(array=array), *others), leaf.array, *others)
+        return on_any_mesh(
+            lambda array, *others: function(leaf._replace(array=array), *others),
+            leaf.array,
+            *others,
+            as_laid_out=as_laid_out,
+        )
 
     leaves, structure = jax.tree.flatten_with_path(params)
     names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
@@ -54,11 +73,15 @@ def map_tensors(
     return jax.tree.unflatten(structure, map(apply, tensors, *map(jax.tree.leaves, rest)))
 
 
-def on_any_mesh(function: Callable[..., Any], array: Array, *others: Array) -> Any:
-    """Explicit mesh axes refuse to reshape, contract or decompose a sharded matrix, so let the compiler decide."""
-    mesh = jax.typeof(array).sharding.mesh
-    if mesh.explicit_axes:
-        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, P()))
+def on_any_mesh(function: Callable[..., Any], array: Array, *others: Array, as_laid_out: bool = False) -> Any:
+    """Explicit mesh axes refuse to reshape, contract or decompose a sharded matrix, so let the compiler decide.
+
+    On such axes the result is replicated, unless it is to be `as_laid_out` as the array is.
+    """
+    sharding = jax.typeof(array).sharding
+    if axes := sharding.mesh.explicit_axes:
+        layout = sharding if as_laid_out else NamedSharding(sharding.mesh, P())
+        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=layout)
     return function(array, *others)
 
 

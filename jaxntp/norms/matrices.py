@@ -96,6 +96,10 @@ def spectral_norm(leaf: Tensor) -> Array:
     return largest_singular_values(matrices * scale) / scale[..., 0, 0]
 
 
+def spectral_norms_of(matrices: Inexact[Array, "*stack rows columns"]) -> Float[Array, "*stack"]:
+    return spectral_norm(Tensor(matrices, (matrices.ndim - 2,), (matrices.ndim - 1,)))
+
+
 def stable_rank(frobenius: Array, spectral: Array) -> Array:
     return jnp.square(frobenius / _nonzero(spectral))
 

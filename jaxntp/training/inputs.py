@@ -51,6 +51,7 @@ def with_architecture(config: Config, source: ModelConfig) -> Config:
             f"model.{key} is {value}, but {config.train.init_from} has {shape[key]}. Leave that key out.",
         )
     require(config.data.tokenizer is None, "train.init_from brings its own tokenizer. Leave out data.tokenizer.")
+    config.constraints.require_fit(source)
     own = {key: getattr(config.model, key) for key in HOW_IT_RUNS}
     return dataclasses.replace(config, model=dataclasses.replace(source, **own))
 

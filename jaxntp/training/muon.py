@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from typing import Any
 
@@ -10,15 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxntp.model.execution import Execution
+from jaxntp.training.whole_matrices import Stack, map_whole
 
 _STACKED = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-_AS_STORED = P(None, "fsdp", "tensor")
-_SPLIT_AXES = {"fsdp": 1, "tensor": 2}
-
-Stack = Float[Array, "matrices width other"]
 
 
 def moves(names: P) -> bool:
@@ -48,56 +44,16 @@ def scale_by_muon(axes: Any, momentum: float, execution: Execution) -> optax.Gra
 
     def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         averages, state = averaging.update(gradient, state)
-        # Orthogonalizing commutes with transposing, so every matrix can have the stream's width first.
-        stacks = {
-            path: (jnp.moveaxis(x, -1, 1) if writes(path) else x).reshape(
-                len(x), x.shape[-1 if writes(path) else 1], -1
-            )
-            for path, x in jax.tree.leaves_with_path(averages)
-        }
-        of_shape = collections.defaultdict(list)
-        results: dict[Any, Stack] = {}
-        for path, stack in stacks.items():
-            of_shape[stack.shape].append(path)
-        for paths in of_shape.values():
-            joined = _orthogonalized(jnp.concatenate([stacks[path] for path in paths]), execution)
-            results |= zip(paths, jnp.split(joined, len(paths)), strict=True)
+        with jax.named_scope("muon"):
+            whole = map_whole(_newton_schulz, optax.tree.cast(averages, execution.dtype), writes, execution)
 
-        def as_weight(path: Any, like: Array) -> Array:
-            stack = results[path].mT if writes(path) else results[path]
-            return (stack.astype(like.dtype) * math.sqrt(max(1, stack.shape[2] / stack.shape[1]))).reshape(like.shape)
+        def scaled(path: Any, step: Array, like: Array) -> Array:
+            inputs = math.prod(like.shape[1:]) // like.shape[-1] if writes(path) else like.shape[1]
+            return step.astype(like.dtype) * math.sqrt(max(1, math.prod(like.shape[1:]) / inputs**2))
 
-        return jax.tree.map_with_path(as_weight, averages), state
+        return jax.tree.map_with_path(scaled, whole, averages), state
 
     return optax.GradientTransformation(averaging.init, update)
-
-
-@jax.named_scope("muon")
-def _orthogonalized(stack: Stack, execution: Execution) -> Stack:
-    """The devices trade their parts of all matrices for the whole of a few. Matrices of zeros even out the shares."""
-    mesh = execution.spread_over
-
-    def on_device(parts: Stack) -> Stack:
-        assert mesh is not None
-        count, copies = len(parts), mesh.shape["data"]
-        parts = jnp.pad(parts, [(0, -count % mesh.size), (0, 0), (0, 0)])
-        own = parts.reshape(copies, -1, *parts.shape[1:])[jax.lax.axis_index("data")]
-        splits = [(name, axis) for name, axis in _SPLIT_AXES.items() if mesh.shape[name] > 1]
-        for name, axis in splits:
-            own = jnp.concatenate(_traded(jnp.split(own, mesh.shape[name]), name), axis)
-        own = _newton_schulz(own)
-        for name, axis in reversed(splits):
-            own = jnp.concatenate(_traded(jnp.split(own, mesh.shape[name], axis), name))
-        return (jax.lax.all_gather(own, "data", tiled=True) if copies > 1 else own)[:count]
-
-    stack = stack.astype(execution.dtype)
-    return execution.on_each_device(on_device if mesh else _newton_schulz, _AS_STORED, _AS_STORED)(stack)
-
-
-def _traded(pieces: list[Array], name: str) -> list[Array]:
-    """A piece to each device along that axis, and one from each. Flat, because XLA's CPU fails on unlike layouts."""
-    received = jax.lax.all_to_all(jnp.stack(pieces).ravel(), name, 0, 0, tiled=True)
-    return list(received.reshape(len(pieces), *pieces[0].shape))
 
 
 def _newton_schulz(stack: Stack) -> Stack:

@@ -16,9 +16,10 @@ from jaxtyping import Array, Float
 from jaxntp.batch import Batch
 from jaxntp.config import Config, ModelConfig
 from jaxntp.model.decoder import Params, init_params, output_matrix, output_path, param_shapes
-from jaxntp.model.execution import ROW_AXES, Execution, over_devices
+from jaxntp.model.execution import EXACT, ROW_AXES, Execution
 from jaxntp.model.head_gradient import Sums, add_rows, close_head, open_head
 from jaxntp.model.loss import forward
+from jaxntp.training.constraints import along_the_cap, constrain
 from jaxntp.training.hardware import fit_to_step
 from jaxntp.training.mesh import param_shardings, replicated, row_sharding
 from jaxntp.training.optimizer import Optimizer, learning_rate_schedule, make_optimizer, optimizer_shardings
@@ -88,7 +89,7 @@ def _accumulated(
     loss, by_output = close_head(sums, model.vocabulary, execution)
     part, name = output_path(model)
     gradient[part][name] += by_output
-    return loss, over_devices(max_logits), gradient
+    return loss, execution.over_devices(max_logits), gradient
 
 
 def train_step(
@@ -105,7 +106,9 @@ def train_step(
     if config.model.dropout:
         of_step = jax.random.fold_in(jax.random.key(config.train.seed + _DROPOUT_SEEDS), state.step)
         batch = {**batch, "seeds": jax.random.key_data(jax.random.split(of_step, len(batch["inputs"])))}
-    loss, max_logits, gradient = loss_and_gradient(state.params, batch, config.model, execution, microbatch)
+    by_head = dataclasses.replace(execution, per_head=config.constraints.max_logit is not None)
+    loss, of_heads, gradient = loss_and_gradient(state.params, batch, config.model, by_head, microbatch)
+    max_logits = of_heads.max(1) if by_head.per_head else of_heads
     if not config.model.trains_embeddings:
         gradient["embed"]["tokens"] = jnp.zeros_like(gradient["embed"]["tokens"])
     with jax.named_scope("tracking"):
@@ -114,11 +117,13 @@ def train_step(
     moments, tracking, norms = jax.lax.optimization_barrier((state.optimizer, tracking, norms))
     with jax.named_scope("optimizer"):
         update = make_optimizer(config, optimizer, execution).update
-        updates, moments = update(gradient, moments, state.params, value=loss)
+        updates, moments = update(along_the_cap(gradient, state.params, config), moments, state.params, value=loss)
         params: Any = optax.apply_updates(state.params, updates)
     if not config.model.trains_embeddings:  # weight decay would move it with no gradient
         params["embed"]["tokens"] = state.params["embed"]["tokens"]
-    metrics = {
+    with jax.named_scope("constraints"):
+        params, binding = constrain(params, config, execution, of_heads)
+    metrics = binding | {
         "train/loss": loss,
         "train/tokens": jnp.count_nonzero(batch["weights"]),
         "train/gradient_norm": optax.tree.norm(gradient),
@@ -155,11 +160,16 @@ def make_step(
     )
 
 
+def starting_params(config: Config, given: Params | None, execution: Execution = EXACT) -> Params:
+    """Those of the seed, or the `given` ones, brought within the constraints."""
+    return constrain(given or init_params(config.model, jax.random.key(config.train.seed)), config, execution)[0]
+
+
 def init_state(config: Config, mesh: Mesh, params: Params | None = None, optimizer: Optimizer = None) -> TrainState:
     """From the seed, or from sharded `params`. No device ever holds more than its share."""
 
     def init(params: Params | None) -> TrainState:
-        return _state_around(params or init_params(config.model, jax.random.key(config.train.seed)), config, optimizer)
+        return _state_around(starting_params(config, params, Execution(mesh=mesh)), config, optimizer)
 
     return jax.jit(init, out_shardings=state_shardings(config, mesh, optimizer))(params)
 

@@ -20,7 +20,7 @@ from jaxntp.runs.metrics import read_metrics
 from jaxntp.training.inputs import Inputs
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_NORMS = ("B", "C", "R", "log_layer_factor", "log_s_L", "tau")
+_NORMS = ("B", "C", "R", "log_layer_factor", "log_s_L", "tau", "log_lipschitz")
 
 
 def summarize(
@@ -28,9 +28,14 @@ def summarize(
 ) -> dict[str, Any]:
     """Of a run that has taken its last step."""
     config, corpus, rows = inputs
-    tokens_seen, last = 0, {}
+    tokens_seen, last, binding = 0, {}, dict.fromkeys(config.constraints.caps, 0)
     for last in read_metrics(run.path):
         tokens_seen += last["train/tokens"]
+        binding = {name: steps + (last[f"constraints/{name}"] > 0) for name, steps in binding.items()}
+    caps = {
+        name: {"cap": cap, "binding": binding[name] / last["step"]} for name, cap in config.constraints.caps.items()
+    }
+    norms = {name: last[f"norms/{name}"] for name in _NORMS if f"norms/{name}" in last}
     test_rows = data.scoring_rows(corpus.test, config.eval_len, config.data.packing)
     assert execution.mesh is not None
     return {
@@ -41,7 +46,8 @@ def summarize(
         "epochs": tokens_seen / rows.tokens,
         **{name.removeprefix("eval/"): value for name, value in last.items() if name.startswith("eval/")},
         "unigram_loss": data.unigram_loss([rows], [test_rows], config.model.vocabulary),
-        **({"norms": {name: last[f"norms/{name}"] for name in _NORMS}} if config.train.track_norms else {}),
+        **({"norms": norms} if norms else {}),
+        **({"constraints": caps} if caps else {}),
         "tokens_per_second": tokens_per_second,
         "attention": family(execution.attention),
         "kernel": execution.attention,
@@ -56,3 +62,11 @@ def summarize(
         "versions": {"jaxntp": jaxntp.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},
     }
+
+
+def on_binding(constraints: dict[str, dict[str, float]]) -> list[str]:
+    """A sentence for each of a summary's `constraints`."""
+    return [
+        f"constraints.{name}={each['cap']:g} changed the weights in {each['binding']:.1%} of the steps."
+        for name, each in constraints.items()
+    ]

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 from jaxntp import norms
 from jaxntp.config import Config, ModelConfig
 from jaxntp.model.decoder import Params, param_axes
+from jaxntp.model.lipschitz import chain
 from jaxntp.model.weight_norms import head_matrices, head_norm, layer_matrices, layer_weight_norms, squared_rows
-from jaxntp.norms.matrices import power_step
+from jaxntp.norms.matrices import power_step, spectral_norms_of
 from jaxntp.norms.transform import starting_vectors
 
 Metrics = dict[str, Array]
@@ -35,7 +36,8 @@ def track(
     shape = {"heads": model.heads, "rows": rows, "length": config.data.seq_len, "width": model.width}
     log_product = norms.log_lipschitz_product(weight_norms, max_logits, **shape)
     state, spectral_norms = _spectral_step(state, params)
-    return state, {
+    proved = {"norms/log_lipschitz": chain(params, model, spectral_norms_of).log_constant} if model.has_constant else {}
+    return state, proved | {
         "norms/B": weight_norms,
         "norms/C": max_logits,
         "norms/R": head_norm(params, model),

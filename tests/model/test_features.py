@@ -26,6 +26,8 @@ MIXED = [
     {"block": "paper", "norm_place": "pre", "norm": "rms", "norm_bias": True, "positions": "rotary"},
     {"block": "modern"},
     {"block": "gpt2", "norm_place": "post", "qk_norm": True, "key_shift": True, "mlp_shift": True},
+    {"block": "lipschitz"},
+    {"block": "modern", "position_logits": True, "soft_logits": True, "convex_residual": True},
 ]
 every_mix = pytest.mark.parametrize("features", MIXED, ids=lambda each: ModelConfig(**each).description)
 logits_of = jax.jit(decoder.logits, static_argnums=(1, 3))
@@ -36,6 +38,8 @@ def numpy_logits(params, on):
     params, times = jax.tree.map(np.float64, params), np.arange(len(IDS))[:, None]
 
     def norm(x, owner, name):
+        if on["norm"] == "none":
+            return x
         x = x - x.mean(1, keepdims=True) * (on["norm"] == "layer")
         x = x / np.sqrt(np.square(x).mean(1, keepdims=True) + 1e-5)
         return x * (owner[name]["gain"] if on["norm_gain"] else 1) + (owner[name]["bias"] if on["norm_bias"] else 0)
@@ -55,9 +59,13 @@ def numpy_logits(params, on):
             q, k = (each / np.sqrt(np.square(each).mean(2, keepdims=True) + 1e-5) for each in (q, k))
             q, k = q * weights["query_norm"]["gain"], k * weights["key_norm"]["gain"]
         if on["positions"] == "rotary":
-            turn = np.exp(1j * times * 1e6 ** -np.array([0, 0.5]))[:, None]
-            q, k = ((each[..., :2] + 1j * each[..., 2:]) * turn for each in (q, k))
-        scores = np.where(times >= times.T, np.einsum("ihd,jd->hij", q, k[:, 0].conj()).real / 2, -np.inf)
+            turn = np.exp(1j * times * 1e6 ** -np.array([0.5] if on["position_logits"] else [0, 0.5]))[:, None]
+            q, k = ((first + 1j * second) * turn for first, second in (np.split(each, 2, -1) for each in (q, k)))
+        scores = np.einsum("ihd,jd->hij", q, k[:, 0].conj()).real / (4 if on["soft_logits"] else 2)
+        if on["position_logits"]:
+            a, b = weights["by_distance"].T[..., None, None]
+            scores += (a + b) * np.cos(times - times.T) + (a - b) * np.sin(times - times.T)
+        scores = np.where(times >= times.T, scores, -np.inf)
         return affine((special.softmax(scores, -1) @ v[:, 0]).swapaxes(0, 1), weights, "output", "output_bias")
 
     def mlp(x, weights):
@@ -72,6 +80,9 @@ def numpy_logits(params, on):
         return affine(up * factor, weights, "down", "mlp_bias")
 
     x = params["embed"]["tokens"][IDS]
+    if on["cap_embedding"]:
+        x = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True) / 8**0.5, 1)
+    kept, added = (0.75, 0.25) if on["convex_residual"] else (1, 1)
     if on["positions"] == "learned":
         x = x + params["embed"]["positions"]
     if on["positions"] == "sinusoidal":
@@ -81,7 +92,7 @@ def numpy_logits(params, on):
         for name, part in (("attention", attention), ("mlp", mlp)):
             read = shifted(x, own["mlp_shift"]["share"]) if name == "mlp" and on["mlp_shift"] else x
             if on["norm_place"] == "pre":
-                x = x + part(norm(read, own, f"{name}_norm"), own[name])
+                x = kept * x + added * part(norm(read, own, f"{name}_norm"), own[name])
             else:
                 x = norm(x + part(read, own[name]), own, f"{name}_post_norm")
     x = norm(x, params["head"], "norm") if on["norm_place"] == "pre" else x
@@ -92,6 +103,7 @@ def numpy_logits(params, on):
 def test_logits_are_numpys_with_folded_norms_and_from_the_cache(features, random_params):
     model = ModelConfig(**features, **SHAPE).resolved(len(IDS))
     params = random_params(model)
+    params["embed"]["tokens"][::2] *= 5 if model.features.cap_embedding else 1
     expected = numpy_logits(params, vars(BLOCKS[model.block]) | features)
     for execution in (Execution("reference"), Execution("reference", fold_norms=True)):
         np.testing.assert_allclose(logits_of(params, model, IDS[None], execution)[0], expected, atol=1e-5)

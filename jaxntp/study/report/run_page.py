@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from jaxntp import bounds
+from jaxntp.analysis import premises
 from jaxntp.analysis.bound import bound_setting
 from jaxntp.analysis.certifying import bundle, sentences
 from jaxntp.analysis.certifying.assumptions import FEW_DOCUMENTS, assumptions
@@ -18,6 +19,7 @@ from jaxntp.study.report import run_figures
 from jaxntp.study.report.page import Column, Page
 from jaxntp.study.report.run_figures import Mark
 from jaxntp.training import optimizer_record
+from jaxntp.training.summary import on_binding
 
 SAMPLE = "sample.txt"
 OPTIONAL_FILES = ("errors.csv", "bounds.csv", "bounds.png", "bounds.pdf")
@@ -44,6 +46,8 @@ def build(run: RunFolder) -> Page:
         else _on_certificates(certified, config)
     )
     page.paragraph(_on_formulas(formulas, config))
+    if summary is not None and "constraints" in summary:
+        page.paragraph(" ".join(on_binding(summary["constraints"])))
     _add_losses(page, config, history, summary)
     if config.train.track_norms:
         _add_norms(page, history)
@@ -133,7 +137,7 @@ def _on_training(config: Config, record: Json, history: History, summary: Json |
 
 def _paper_formulas(config: Config, record: Json, last: Json) -> list[Json]:
     setting = bounds.Setting(
-        weight_norms=last["norms/B"],
+        weight_norms=premises.weight_norms(last["norms/B"], config.model, config.constraints).values,
         max_logits=last["norms/C"],
         head_norm=last["norms/R"],
         heads=config.model.heads,

@@ -1,0 +1,48 @@
+"""The B, C and R that go into Li et al.'s theorem, and whether each is proved or only measured."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxntp.config import ConstraintsConfig, ModelConfig
+
+_ROUNDING = 1e-5
+
+
+class Premise(NamedTuple):
+    symbol: str
+    status: str
+    """`proved` or `measured`."""
+    values: list[float]
+    """One for each layer, but R has one."""
+    reason: str
+
+
+def weight_norms(measured: Sequence[float], model: ModelConfig, caps: ConstraintsConfig) -> Premise:
+    """A cap was fixed before training, so it bounds the whole class that was searched. It is used if it did hold."""
+    rank = min(model.width, max(model.hidden_width, model.key_width, model.value_width))
+    implied = {"frobenius": caps.frobenius, "spectral": caps.spectral and caps.spectral * math.sqrt(rank)}
+    cap, key = min(((cap, key) for key, cap in implied.items() if cap), default=(None, None))
+    if cap is None:
+        reason = "It is of these weights alone. constraints.frobenius would fix it before training."
+    elif max(measured) > cap * (1 + _ROUNDING):
+        reason = f"These weights exceed what constraints.{key} allows, so that is not used."
+    else:
+        how = f", and no matrix has a rank above {rank}" * (key == "spectral")
+        return Premise("B", "proved", [cap] * len(measured), f"constraints.{key} held after every step{how}.")
+    return Premise("B", "measured", list(measured), reason)
+
+
+def of_measurement(
+    layers: Sequence[dict[str, Any]], head_norm: float, model: ModelConfig, caps: ConstraintsConfig
+) -> list[Premise]:
+    if "C_proved" in layers[0]:
+        source = "QK-norm and its trained gains" if model.features.qk_norm else "These weights"
+        logits = Premise("C", "proved", [each["C_proved"] for each in layers], f"{source} bound it on all inputs.")
+    else:
+        late = " constraints.max_logit acts a step late and on seen text, so it proves nothing." * bool(caps.max_logit)
+        logits = Premise("C", "measured", [each["C"] for each in layers], f"Other inputs may give more.{late}")
+    head = Premise("R", "measured", [head_norm], "It is of these weights alone.")
+    return [weight_norms([each["B"] for each in layers], model, caps), logits, head]

@@ -1,0 +1,111 @@
+"""Project matrices onto a ball of the Frobenius or the spectral norm, and an optax transformation that does so."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Inexact
+
+from jaxntp.config.checks import require
+from jaxntp.config.constraints import require_cap
+from jaxntp.norms.layout import MatrixAxes, Stacked, Tensor, as_inexact, map_tensors
+from jaxntp.norms.matrices import frobenius_norm, spectral_norms_of
+
+Matrices = Inexact[Array, "*stack rows columns"]
+
+_NEAR = 1e-4
+"""Once the largest singular value is within this share of the cap, scaling the whole matrix does the rest."""
+_STRIDE = 1.2
+"""The most by which one pass divides a singular value, so that its series converges fast."""
+_SIGN_STEPS = 20
+_INVERSE_ROOT = (-1 / 2, 3 / 8, -5 / 16, 35 / 128)
+"""Of (1 + x)^(-1/2) - 1. It ends on a positive term, so that no singular value is taken too low."""
+
+
+def shrinking(norms: Float[Array, "..."], cap: float) -> Float[Array, "..."]:
+    """min(1, cap / norm), and exactly 1 within the cap."""
+    return jnp.where(norms > cap, cap / norms, 1)
+
+
+def clip_singular_values(matrices: Matrices, cap: float) -> Matrices:
+    """Singular values above `cap` come down to it, and the others stay, to about 1e-4 of it.
+
+    The result's norm is at most `cap`, to rounding, and a matrix within it comes back bit for bit.
+    It takes matrix products alone, for the reason in `singular_values.py`.
+    """
+    if matrices.shape[-2] > matrices.shape[-1]:
+        return clip_singular_values(matrices.mT, cap).mT
+
+    def measured(x: Matrices) -> tuple[Matrices, Array]:
+        return x, spectral_norms_of(x)[..., None, None]
+
+    def is_far(norms: Array) -> Array:
+        return (norms > cap * (1 + _NEAR)) & jnp.isfinite(norms)
+
+    def one_pass(so_far: tuple[Matrices, Array]) -> tuple[Matrices, Array]:
+        x, norms = so_far
+        return measured(jnp.where(is_far(norms), _clipped(x, jnp.maximum(cap, norms / _STRIDE)), x))
+
+    clipped, norms = jax.lax.while_loop(lambda so_far: is_far(so_far[1]).any(), one_pass, measured(matrices))
+    return clipped * shrinking(norms, cap)
+
+
+@jax.default_matmul_precision("highest")
+def _clipped(wide: Matrices, level: Array) -> Matrices:
+    """(1 + relu(A))^(-1/2) W for A = W Wᴴ / level² - 1, whose sign comes from Newton-Schulz steps."""
+    unit, one = wide / level, jnp.eye(wide.shape[-2], dtype=wide.dtype)
+    above = unit @ unit.mT.conj() - one
+    sign = jax.lax.fori_loop(0, _SIGN_STEPS, lambda _, x: 1.5 * x - 0.5 * x @ x @ x, above)
+    # Not A (1 + sign) / 2: where the sign has not converged that is negative, and would raise a singular value.
+    excess = above @ sign @ (one + sign) / 2
+    series = jnp.zeros_like(excess)
+    for coefficient in reversed(_INVERSE_ROOT):
+        series = excess @ (series + coefficient * one)
+    return wide + series @ wide
+
+
+def constrain_norms(
+    frobenius: float | None = None,
+    spectral: float | None = None,
+    *,
+    stacked: Stacked = 0,
+    matrix_axes: MatrixAxes = None,
+) -> optax.GradientTransformation:
+    """Change each update so that every matrix ends within these norms. Put it last in a chain.
+
+    Singular values above `spectral` come down to it, and then a matrix above `frobenius` is scaled onto it. Vectors
+    are left alone, and so is whatever `optax.masked` hides. The other options are those of `frobenius_norms`.
+
+    >>> params = {"kernel": jnp.full((2, 2), 3.0)}
+    >>> optimizer = optax.chain(optax.adam(1e-3), constrain_norms(frobenius=2.0))
+    >>> updates, state = optimizer.update(params, optimizer.init(params), params)
+    >>> round(float(jnp.linalg.norm(optax.apply_updates(params, updates)["kernel"])), 4)
+    2.0
+    """
+    require_cap("frobenius", frobenius)
+    require_cap("spectral", spectral)
+
+    def constrained(leaf: Tensor, update: Array) -> Array:
+        if not (leaf.rows and leaf.columns and leaf.array.size and jnp.issubdtype(update.dtype, jnp.inexact)):
+            return update
+        free = moved = leaf._replace(array=leaf.array + as_inexact(update))
+        if spectral is not None:
+            moved = moved.holding(clip_singular_values(moved.matrices(), spectral))
+        if frobenius is not None:
+            factors = jnp.expand_dims(shrinking(frobenius_norm(moved), frobenius), leaf.rows + leaf.columns)
+            moved = moved._replace(array=moved.array * factors)
+        binds = (moved.array != free.array).any(leaf.rows + leaf.columns, keepdims=True)
+        return jnp.where(binds, (moved.array - leaf.array).astype(update.dtype), update)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        require(
+            params is not None,
+            "constrain_norms() needs the weights. Call `optimizer.update(gradients, state, params)`.",
+        )
+        updates = jax.tree.map(jnp.asarray, updates)
+        return map_tensors(constrained, params, stacked, matrix_axes, updates, as_laid_out=True), state
+
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)

@@ -1,0 +1,69 @@
+"""Work that needs a layer's whole matrix, on a mesh that splits it: each matrix goes to one device, and comes back."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
+
+from jaxntp.model.execution import Execution
+
+_AS_STORED = P(None, "fsdp", "tensor")
+_SPLIT_AXES = {"fsdp": 1, "tensor": 2}
+
+Stack = Float[Array, "matrices width other"]
+
+
+def map_whole(
+    function: Callable[[Stack], Stack], weights: Any, writes: Callable[[Any], bool], execution: Execution
+) -> Any:
+    """`function` of each layer's matrices, with all heads together. It must commute with transposing, and take zeros.
+
+    `writes` tells from a weight's path whether the stream's width is its last axis, or else the one after the layers.
+    """
+
+    def width_first(path: Any, weight: Array) -> Stack:
+        weight = jnp.moveaxis(weight, -1, 1) if writes(path) else weight
+        return weight.reshape(*weight.shape[:2], -1)
+
+    stacks = {path: width_first(path, weight) for path, weight in jax.tree.leaves_with_path(weights)}
+    of_shape = collections.defaultdict(list)
+    for path, stack in stacks.items():
+        of_shape[stack.shape].append(path)
+    for paths in of_shape.values():
+        joined = _dealt_out(function, jnp.concatenate([stacks[path] for path in paths]), execution)
+        stacks |= zip(paths, jnp.split(joined, len(paths)), strict=True)
+    return jax.tree.map_with_path(
+        lambda path, like: (stacks[path].mT if writes(path) else stacks[path]).reshape(like.shape), weights
+    )
+
+
+def _dealt_out(function: Callable[[Stack], Stack], stack: Stack, execution: Execution) -> Stack:
+    """The devices trade their parts of all matrices for the whole of a few. Matrices of zeros even out the shares."""
+    mesh = execution.spread_over
+
+    def on_device(parts: Stack) -> Stack:
+        assert mesh is not None
+        count, copies = len(parts), mesh.shape["data"]
+        parts = jnp.pad(parts, [(0, -count % mesh.size), (0, 0), (0, 0)])
+        own = parts.reshape(copies, -1, *parts.shape[1:])[jax.lax.axis_index("data")]
+        splits = [(name, axis) for name, axis in _SPLIT_AXES.items() if mesh.shape[name] > 1]
+        for name, axis in splits:
+            own = jnp.concatenate(_traded(jnp.split(own, mesh.shape[name]), name), axis)
+        own = function(own)
+        for name, axis in reversed(splits):
+            own = jnp.concatenate(_traded(jnp.split(own, mesh.shape[name], axis), name))
+        return (jax.lax.all_gather(own, "data", tiled=True) if copies > 1 else own)[:count]
+
+    return execution.on_each_device(on_device if mesh else function, _AS_STORED, _AS_STORED)(stack)
+
+
+def _traded(pieces: list[Array], name: str) -> list[Array]:
+    """A piece to each device along that axis, and one from each. Flat, because XLA's CPU fails on unlike layouts."""
+    received = jax.lax.all_to_all(jnp.stack(pieces).ravel(), name, 0, 0, tiled=True)
+    return list(received.reshape(len(pieces), *pieces[0].shape))
