@@ -12,13 +12,14 @@ import jaxntp
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.flags import add_data_flag, data_override, whole_numbers
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
-from jaxntp.config.loading import parse_overrides
+from jaxntp.config.loading import PRESETS, parse_overrides, preset_names
 from jaxntp.progress import printable
 from jaxntp.study.sweeps.design import load_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sweep", metavar="PRESET|FILE.yaml", help="the presets are paper and paper-small")
+    presets = ", ".join(preset_names(PRESETS / "sweeps"))
+    parser.add_argument("sweep", metavar="PRESET|FILE.yaml", help=f"the presets are {presets}")
     parser.add_argument("words", nargs="*", metavar="key=value", help="settings for all runs that do not set their own")
     parser.add_argument("--out", metavar="DIR", help="the sweep's folder or gs:// path")
     add_data_flag(parser)

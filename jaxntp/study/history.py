@@ -18,7 +18,6 @@ class History(NamedTuple):
     rows: list[Row]
     """Evenly spaced, with the first and the last."""
     evaluations: list[Row]
-    """Each with `batch_loss`, the mean loss of the training batches since the one before."""
 
     @property
     def last(self) -> Row:
@@ -32,18 +31,18 @@ class History(NamedTuple):
 
 def read_history(run: RunFolder) -> History:
     rows: list[Row] = []
-    evaluations, stride, nats, tokens, row = [], 1, 0.0, 0, None
+    evaluations, stride, row = [], 1, None
     try:
         for index, row in enumerate(metrics.read_metrics(run.path)):
-            nats, tokens = nats + row["train/loss"] * row["train/tokens"], tokens + row["train/tokens"]
+            if not {"step", "train/loss", "train/tokens"} <= row.keys():
+                raise KeyError(f"row {index + 1} is incomplete")
             if "eval/test_loss" in row:
-                evaluations.append(row | {"batch_loss": nats / max(tokens, 1)})
-                nats, tokens = 0.0, 0
+                evaluations.append(row)
             if index % stride == 0:
                 rows.append(row)
             if len(rows) > 2 * _POINTS:
                 rows, stride = rows[::2], 2 * stride
-    except (KeyError, TypeError) as error:
+    except (KeyError, AttributeError) as error:
         raise UserError(f"{run.path / metrics.NAME} is damaged ({error!r}). Restore it from a copy.") from None
     if row is None:
         raise UserError(f"{run.path} has taken no step yet, so there is nothing to report.")

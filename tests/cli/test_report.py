@@ -5,7 +5,6 @@ import json
 import shutil
 
 import numpy as np
-import pytest
 from scipy import special
 
 import jaxntp
@@ -75,7 +74,6 @@ def test_a_long_history_is_thinned_but_keeps_its_ends_and_every_evaluation(tmp_p
     steps = [row["step"] for row in history.rows]
     assert (steps[0], steps[-1]) == (1, 5003) and 500 <= len(steps) <= 1001 and len(set(np.diff(steps[:-1]))) == 1
     assert [row["step"] for row in history.evaluations] == [4, 2501]
-    assert history.evaluations[0]["batch_loss"] == pytest.approx((2 + 2 + 6 + 4) / 6)
 
 
 def test_a_printed_bound_is_never_below_the_proved_one():

@@ -5,9 +5,13 @@ import json
 import math
 import shutil
 
+import jax
+import numpy as np
 import pytest
 
+import jaxntp
 from jaxntp.cli.main import main
+from jaxntp.model.decoder import init_params
 
 NAME = '=<script>alert("$x$")</script>猫'
 SWEEP = f"""
@@ -94,3 +98,38 @@ def test_a_run_that_was_dropped_and_comes_back_must_have_its_old_settings(swept,
     file.write_text(SWEEP.replace("data.seq_len: 8", "data.seq_len: 4"))
     status, _, err = command("sweep", file, *words[2:], "--out", out, "--seeds", 7)
     assert status == 2 and "short has data.seq_len 8 there and 4 here" in err
+
+
+def test_each_cell_has_a_row_with_its_key_its_norms_and_its_distance_from_the_start(swept):
+    _, out, _, cells = swept
+    rows = table(out, "cells")
+    assert [(row["data.seq_len"], row["seed"]) for row in rows] == [("8", "0"), ("8", "1"), ("16", "0"), ("16", "1")]
+    run = jaxntp.open_run(out / cells[5]["folder"])
+    weights, start = run.model.params, init_params(run.config.model, jax.random.key(1))
+    moved = np.concatenate([np.ravel(each) for each in jax.tree.leaves(jax.tree.map(np.subtract, weights, start))])
+    log_product = 0
+    for part in ("attention", "mlp"):
+        for name, stack in weights["layers"][part].items():
+            gain = 1 if name in ("output", "down") else weights["layers"][f"{part}_norm"]["gain"][..., None]
+            log_product += np.log(np.linalg.norm(stack.reshape(2, 16, 16) * gain, 2, axis=(1, 2))).sum()
+    expected = {
+        "epochs": run.summary["epochs"],
+        "largest B": max(run.summary["norms"]["B"]),
+        "distance from the start": np.linalg.norm(moved),
+        "log spectral product": log_product,
+        "Theorem 4.22": jaxntp.bound(run)["bounds"][0]["value"],
+    }
+    assert {name: float(rows[3][name]) for name in expected} == pytest.approx(expected, rel=1e-5)
+    gaps = np.array([float(row["gap"]) for row in rows])
+    (paired,) = (row for row in table(out, "differences") if row["measure"] == "gap")
+    assert paired["differs in"] == "data.seq_len=16" and (out / "report/by-data.seq_len.png").exists()
+    assert float(paired["difference"]) == pytest.approx((gaps[2:] - gaps[:2]).mean())
+
+
+def test_unequal_seeds_are_said_and_only_the_shared_ones_are_paired(swept, command, tmp_path):
+    out = shutil.copytree(swept[1], tmp_path / "out")
+    assert "same seeds" not in (out / "report.html").read_text()
+    shutil.rmtree(out / "short/seed-0")
+    assert command("report", out)[0] == 0
+    assert "do not all have the same seeds" in (out / "report.html").read_text()
+    assert {row["paired seeds"] for row in table(out, "differences")} == {"1"}

@@ -4,16 +4,19 @@ import dataclasses
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from jaxntp.config import Config, DataConfig, ModelConfig, TrainConfig
 from jaxntp.study.history import History
-from jaxntp.study.sweeps import scaling
+from jaxntp.study.sweeps import keys, measures, scaling
 from jaxntp.study.sweeps.results import AXES, GROUPS, Run, Seed, family
 
 LENGTH, ROWS, SIZE = AXES
 
 
-def made_up(length=64, gap=0.2, *, documents=(0, 0), seeds=(0,), config=None, parameters=1, last=None, corpus="a"):
+def made_up(
+    length=64, gap=0.2, *, documents=(0, 0), seeds=(0,), config=None, parameters=1, last=None, corpus="a", steps=5
+):
     """`documents` and `seeds` are added to the losses of each split's groups, and to the test loss of each seed."""
 
     def scores(shift):
@@ -23,7 +26,9 @@ def made_up(length=64, gap=0.2, *, documents=(0, 0), seeds=(0,), config=None, pa
         }
         return {split: {"nats": 100 * loss, "tokens": [100] * GROUPS} for split, loss in losses.items()}
 
-    found = [Seed({"parameters": parameters}, scores(shift), History([last], [])) for shift in seeds]
+    summary, history = {"parameters": parameters, "steps": steps}, History([last or {"train/gradient_norm": 1.0}], [])
+    shifts = seeds if isinstance(seeds, dict) else dict(enumerate(seeds))
+    found = [Seed(summary, scores(shift), history, number, {}) for number, shift in shifts.items()]
     return Run(
         str(length),
         config or Config(data=DataConfig(seq_len=length, packing="truncate")),
@@ -82,15 +87,53 @@ def test_rank_correlations_count_concordant_pairs():
         return lists | dict.fromkeys(scalars, 1.0) | {"norms/R": r}
 
     runs = [made_up(gap=gap, last=last(b, r)) for gap, b, r in [(0.1, 1, 4), (0.2, 2, 3), (0.3, 4, 2), (0.4, 3, 1)]]
-    found = scaling.rank_correlations(runs)
-    assert found["largest B"][0] == pytest.approx((5 - 1) / 6) and found["R"] == pytest.approx((-1, 2 / 24))
+    found = measures.rank_correlations(runs)
+    assert found["largest B"][0] == pytest.approx((5 - 1) / 6) and found["R"][:2] == pytest.approx((-1, 2 / 24))
     assert "tau" not in found
     untracked = made_up(config=Config(train=TrainConfig(track_norms=False)), last={"train/gradient_norm": 2.0})
-    found = scaling.rank_correlations([*runs, untracked])
-    assert "gradient norm" in found and found.keys().isdisjoint(scaling.NORMS)
+    found = measures.rank_correlations([*runs, untracked])
+    assert "gradient norm" in found and found.keys().isdisjoint(measures.NORMS)
 
 
 def test_with_packed_rows_the_theory_expects_no_trend_in_the_length():
     runs = [made_up(m, m**-0.5, seeds=(-1e-4, 1e-4), config=Config(data=DataConfig(seq_len=m))) for m in (8, 16)]
     fit = scaling.exponent(runs, LENGTH)
     assert fit.theory == 0 and fit.verdict.startswith("a trend where the theory has none")
+
+
+def test_an_exponent_says_when_the_steps_vary_too():
+    def verdict(*steps):
+        return scaling.exponent([made_up(m, 1 / m, steps=n) for m, n in zip((8, 16), steps, strict=True)], LENGTH)[2]
+
+    assert "steps also vary, from 100 to 200" in verdict(100, 200) and "steps" not in verdict(100, 100)
+
+
+def test_the_interval_of_a_rank_correlation_is_scipys_bootstrap():
+    rng = np.random.default_rng(0)
+    gaps, sizes = rng.random(20), rng.integers(1, 5, 20)
+    gaps += sizes / 5
+    found = measures.rank_correlations([made_up(gap=g, parameters=s) for g, s in zip(gaps, sizes, strict=True)])
+    expected = stats.bootstrap(
+        (sizes, gaps), lambda a, b: stats.kendalltau(a, b)[0], n_resamples=2000, paired=True, method="percentile", rng=0
+    )
+    assert found["parameters"][2:] == pytest.approx(expected.confidence_interval, abs=0.03)
+
+
+def test_a_difference_pairs_the_seeds_that_both_have_as_a_paired_t_test_does():
+    baseline = made_up(gap=0.2, seeds={0: 0.5, 1: -0.3, 2: 0.1, 7: 9.0})
+    run = made_up(gap=0.3, seeds={2: 0.11, 1: -0.32, 0: 0.5, 5: -9.0})
+    found = keys.difference(run, baseline)
+    expected = stats.ttest_rel([0.8, -0.02, 0.41], [0.7, -0.1, 0.3]).confidence_interval()
+    assert found.seeds == 3 and found.by_measure["gap"][1:] == pytest.approx(expected)
+    assert keys.difference(made_up(seeds={9: 0}), baseline) == (0, {})
+    assert keys.difference(made_up(), baseline).by_measure["gradient norm"] == (0, -np.inf, np.inf)
+
+
+def test_the_lines_of_a_key_hold_all_else_fixed_and_end_with_it_unset():
+    def run(decay, clip):
+        return made_up(config=Config(train=TrainConfig(weight_decay=decay, clip_norm=clip)))
+
+    runs = [run(0.1, None), run(0.1, 2.0), run(0.1, 1.0), run(0.0, 1.0), run(0.5, 7.0)]
+    assert set(keys.varied(runs)) == {"train.weight_decay", "train.clip_norm"}
+    assert keys.lines(runs, "train.clip_norm") == [[runs[2], runs[1], runs[0]]]
+    assert keys.lines(runs, "train.weight_decay") == [[runs[3], runs[2]]]

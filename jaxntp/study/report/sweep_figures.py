@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 from jaxntp.study import style
 from jaxntp.study.report.page import Page
 from jaxntp.study.report.run_figures import HOLLOW, LOSS, plot_evaluations
-from jaxntp.study.sweeps import scaling
+from jaxntp.study.sweeps import keys, scaling
 from jaxntp.study.sweeps.results import Axis, Run, Seed
 
 Families = dict[Axis, list[Run]]
@@ -29,21 +29,33 @@ _RADAR: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
 
 
 def _groups(runs: list[Run], families: Families) -> list[tuple[str, list[tuple[str, Run]]]]:
-    """A panel for each family, then panels for the runs in none. Each is a title and labelled runs."""
+    """A panel for each family and each other varied key, then panels for the runs in none. Each has labelled runs."""
     whole = [
         (axis.noun, [(f"{axis.symbol} = {axis.size(run):,}", run) for run in members])
         for axis, members in families.items()
     ]
-    shown = {run.name for members in families.values() for run in members}
-    # The space keeps a name that begins with an underscore in the legend.
-    others = [(" " + textwrap.fill(run.name[:120], 30), run) for run in runs if run.name not in shown]
-    whole.append(("other runs" if families else "runs", others))
+    varied = keys.varied(runs)
+    for key in varied:
+        for line in keys.lines(runs, key):
+            if not {run.name for run in line} <= _names(whole):
+                whole.append((key, [(_labelled(run), run) for run in line]))
+    others = [(_labelled(run), run) for run in runs if run.name not in _names(whole)]
+    whole.append(("several keys at once" if len(varied) > 1 else "runs", others))
     panels = [
         (title, each[start : start + _MOST_SERIES])
         for title, each in whole
         for start in range(0, len(each), _MOST_SERIES)
     ]
     return panels[:12]
+
+
+def _names(groups: list[tuple[str, list[tuple[str, Run]]]]) -> set[str]:
+    return {run.name for _, members in groups for _, run in members}
+
+
+def _labelled(run: Run) -> str:
+    """The space keeps a name that begins with an underscore in the legend."""
+    return " " + textwrap.fill(run.name[:120], 30)
 
 
 def _layout(count: int, height: float) -> dict[str, float]:
@@ -60,19 +72,20 @@ def _by_step(run: Run, key: str) -> tuple[np.ndarray, np.ndarray]:
 
 def curves(page: Page, runs: list[Run], families: Families) -> None:
     caption = (
-        f"As the paper's Figure 2. Solid: test loss at the test length. {HOLLOW} Dashed, or a cross: the mean loss of "
-        "the training batches since the point before, at the training length. Bands span the seeds."
+        "As the paper's Figure 2. Solid: test loss. Dashed, and a last cross: training loss, from the same evaluator "
+        f"at the same length. {HOLLOW} Bands span the seeds."
     )
     groups = _groups(runs, families)
     with page.figure("curves", caption, sharey=True, **_layout(len(groups), 3.5)) as (figure, axes):
         for panel, (title, members) in zip(axes, groups, strict=False):
             for index, (label, run) in enumerate(members):
-                (steps, test), (_, train) = _by_step(run, "eval/test_loss"), _by_step(run, "batch_loss")
+                (steps, test), (_, train) = _by_step(run, "eval/test_loss"), _by_step(run, "eval/train_loss")
                 look = style.series(index)
                 sampled = len(steps) - (run.seeds[0].history.sampled < len(run.seeds[0].history.evaluations))
                 plot_evaluations(panel, steps, test.mean(0), sampled, label=label, **look)
-                panel.plot(steps, train.mean(0), "x" if len(steps) == 1 else "--", lw=0.9, color=look["color"])
-                for values in (test[:, :sampled], train):
+                panel.plot(steps[:sampled], train.mean(0)[:sampled], "--", lw=0.9, color=look["color"])
+                panel.plot(steps[-1], train.mean(0)[-1], "x", color=look["color"])
+                for values in (test[:, :sampled], train[:, :sampled]):
                     band = steps[: values.shape[1]], values.min(0), values.max(0)
                     panel.fill_between(*band, color=look["color"], alpha=0.2, lw=0)
             panel.set(title=title, xlabel="step")
@@ -82,8 +95,8 @@ def curves(page: Page, runs: list[Run], families: Families) -> None:
             panel.remove()
         for panel in axes[::3]:
             panel.set_ylabel(LOSS)
-        keys = [Line2D([], [], color="k", ls=dashes, label=name) for name, dashes in (("test", "-"), ("train", "--"))]
-        figure.legend(handles=keys, loc="outside upper center", ncols=2)
+        kinds = [Line2D([], [], color="k", ls=dashes, label=name) for name, dashes in (("test", "-"), ("train", "--"))]
+        figure.legend(handles=kinds, loc="outside upper center", ncols=2)
 
 
 def radar(page: Page, runs: list[Run], families: Families) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Sequence
 
@@ -9,12 +10,12 @@ import numpy as np
 
 from jaxntp.config.checks import require
 from jaxntp.runs.folder import RunFolder
-from jaxntp.study.report import sweep_figures
+from jaxntp.study.report import key_sections, sweep_figures
 from jaxntp.study.report.page import Column, Page
-from jaxntp.study.sweeps import scaling
+from jaxntp.study.sweeps import keys, measures, scaling
 from jaxntp.study.sweeps.results import AXES, Axis, Results, Run, family, read_results
 
-OPTIONAL_FILES = ("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf")
+OPTIONAL_FILES = ("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf", *key_sections.OPTIONAL_FILES)
 _LARGEST_EXPONENT = 700
 _ONE_SEED = " An interval from one seed leaves out the spread over seeds."
 
@@ -33,7 +34,13 @@ def build(folder: RunFolder) -> Page:
         f"{cells:,} of {cells + len(results.missing):,} cells are finished. The gap is test loss less training loss, "
         "both at the training length. Li et al.'s rate for it is √(Θ/(N m)), for Θ parameters and N rows of m tokens."
     )
-    page.bullets(_finding(axis, exponent, families[axis]) for axis, exponent in exponents.items())
+    baseline = next((run for run in runs if run.name == results.baseline), None)
+    if swept := keys.varied(runs):
+        compared = "is the baseline." if baseline else "is the baseline, and is not finished, so nothing is paired."
+        page.paragraph(f"The runs differ in {', '.join(swept)}. The run {results.baseline} {compared}")
+    if len({tuple(run.numbers) for run in runs}) > 1:
+        page.paragraph(_on_unequal_seeds(runs))
+    page.bullets(_finding(axis, exponents[axis], members) for axis, members in varied.items())
     if results.missing:
         rows = [(cell.name, cell.config.train.seed, reason or "not finished") for cell, reason in results.missing]
         page.table(
@@ -43,6 +50,13 @@ def build(folder: RunFolder) -> Page:
             rows,
         )
 
+    if swept:
+        page.heading("What each key changes")
+    if swept and baseline is not None:
+        key_sections.add_differences(page, runs, baseline)
+    key_sections.add_figures(page, runs)
+    key_sections.add_cells(page, runs)
+    key_sections.add_frontier(page, runs)
     page.heading("Loss by step")
     sweep_figures.curves(page, runs, varied)
     page.heading("Runs")
@@ -55,7 +69,17 @@ def build(folder: RunFolder) -> Page:
     if varied:
         sweep_figures.gaps(page, varied, exponents)
     _add_scaling(page, runs, families, exponents)
+    _add_rankings(page, runs, baseline or runs[0])
     return page
+
+
+def _on_unequal_seeds(runs: list[Run]) -> str:
+    usual, _ = collections.Counter(tuple(run.numbers) for run in runs).most_common(1)[0]
+    others = "; ".join(f"{run.name} has {run.numbers}" for run in runs if tuple(run.numbers) != usual)
+    return (
+        f"The runs do not all have the same seeds: {others}; the rest {list(usual)}. Differences from the baseline use "
+        "only the seeds that both have. Everything else is a mean over each run's own, so it also reflects the seeds."
+    )
 
 
 def _finding(axis: Axis, exponent: scaling.Exponent, runs: list[Run]) -> str:
@@ -96,7 +120,7 @@ def _add_runs(page: Page, runs: list[Run]) -> None:
         rows.append((run.name, *shape, *protocol, _perplexity(losses), _deviation(losses)))
     caption = (
         "As the paper's Table 3. Perplexity is e to the mean loss over seeds, and sd that loss's standard deviation. "
-        "Tokens a step include padding."
+        "Tokens a step include padding. The learning rate is AdamW's, also beside Muon."
     )
     page.table("runs", caption, columns, rows)
 
@@ -163,15 +187,33 @@ def _add_scaling(
     if any(len(run.seeds) == 1 for run in runs):
         caption += _ONE_SEED
     page.table("gaps", caption, columns, rows)
+
+
+def _add_rankings(page: Page, runs: list[Run], baseline: Run) -> None:
+    def sample(run: Run) -> tuple[int, int]:
+        return run.record["rows"], run.config.data.seq_len
+
+    if not (overall := measures.rank_correlations(runs)):
+        return
+    alike = [run for run in runs if sample(run) == sample(baseline)]
+    within = measures.rank_correlations(alike) if len(alike) < len(runs) else {}
+    columns = [Column("measure"), Column("Kendall's coefficient", "+.2f"), Column("p", ".3f")]
+    columns += [
+        Column(title, "+.2f") for title in ("from", "to", *("at one N and m", "its from", "its to") * bool(within))
+    ]
+    rows = []
+    for name, ranking in overall.items():
+        part = (each.coefficient, each.low, each.high) if (each := within.get(name)) else (None,) * 3
+        rows.append((name, *ranking, *part * bool(within)))
     mixed = len({run.record["fingerprint"] for run in runs}) > 1 or any(run.config.data.test for run in runs)
-    untracked = not all(run.config.train.track_norms for run in runs)
-    if correlations := scaling.rank_correlations(runs):
-        page.table(
-            "correlations",
-            f"Rank correlation of each measure at the last step with the gap, over {len(runs)} runs. The p-values are "
-            "two-sided, and not corrected for the number of measures."
-            + " These gaps are not all within one corpus." * mixed
-            + " The norms are left out, because some runs have train.track_norms=false." * untracked,
-            [Column("measure"), Column("Kendall's coefficient", "+.2f"), Column("p", ".3f")],
-            [(name, *values) for name, values in correlations.items()],
-        )
+    caption = (
+        f"Rank correlation of each measure with the gap, over {len(runs)} runs"
+        + f", and over the {len(alike)} that have the N and m of {baseline.name}" * bool(within)
+        + ". 1 is the gaps' own order. The 95% intervals come from resampling the runs. Neither they nor the two-sided "
+        "p-values are corrected for the number of measures. The certificate from test text has seen the test loss."
+        + " These gaps are not all within one corpus." * mixed
+        + " The norms are left out, because some runs have train.track_norms=false."
+        * (not all(run.config.train.track_norms for run in runs))
+    )
+    page.heading("Which measures rank the gaps")
+    page.table("correlations", caption, columns, rows)

@@ -42,6 +42,8 @@ class Sweep(NamedTuple):
     cells: list[Cell]
     lengths: list[int]
     """At which every finished cell is scored, beside its own."""
+    baseline: str | None = None
+    """The name of the run that the others are compared with. Unset: the first."""
 
 
 def load_sweep(source: str, overrides: Mapping[str, Any] | None = None, seeds: Sequence[int] | None = None) -> Sweep:
@@ -49,7 +51,9 @@ def load_sweep(source: str, overrides: Mapping[str, Any] | None = None, seeds: S
     document = read_yaml(source, PRESETS / "sweeps", "sweep preset")
     require(bool(document), f"{source} is empty. docs/sweeps.md shows what a sweep's file holds.")
     runs, grid = document.pop("runs", [{}]), document.pop("grid", {})
-    listed_seeds, lengths, needs = (document.pop(key, None) for key in ("seeds", "lengths", "needs"))
+    listed_seeds, lengths, needs, baseline = (
+        document.pop(key, None) for key in ("seeds", "lengths", "needs", "baseline")
+    )
     require(
         isinstance(runs, list) and bool(runs) and all(isinstance(run, dict) for run in runs),
         f"In {source}, runs must be a list of settings, such as - {{name: wide, model.width: 128}}.",
@@ -90,7 +94,9 @@ def load_sweep(source: str, overrides: Mapping[str, Any] | None = None, seeds: S
             names.setdefault(config, name) == name,
             f"The runs {names[config]} and {name} come out the same. Does a shared setting override what parts them?",
         )
-    return Sweep(cells, _numbers(lengths, "lengths", 1, _LONGEST))
+    known = list(dict.fromkeys(names.values()))
+    require(baseline in (None, *known), f"In {source}, the baseline must be a run's name: {'; '.join(known[:20])}.")
+    return Sweep(cells, _numbers(lengths, "lengths", 1, _LONGEST), baseline)
 
 
 def _name(run: dict[str, Any], own: dict[str, Any], point: dict[str, Any]) -> str:
@@ -138,13 +144,14 @@ def record_sweep(folder: RunFolder, sweep: Sweep) -> None:
     cells = [
         {"name": cell.name, "folder": cell.folder, **dataclasses.asdict(cell.config)} for cell in [*sweep.cells, *kept]
     ]
-    folder.write_json(RECORD, {"format_version": FORMAT_VERSION, "lengths": sweep.lengths, "cells": cells})
+    record = {"format_version": FORMAT_VERSION, "lengths": sweep.lengths, "baseline": sweep.baseline, "cells": cells}
+    folder.write_json(RECORD, record)
 
 
 def read_sweep(folder: RunFolder) -> Sweep:
     record = folder.read_versioned(RECORD, FORMAT_VERSION)
     cells = [
-        Cell(cell["name"], build_config(settings_of({key: cell[key] for key in vars(Config())}, RECORD)))
+        Cell(cell["name"], build_config(settings_of({key: cell.get(key) for key in vars(Config())}, RECORD)))
         for cell in record["cells"]
     ]
-    return Sweep(cells, record["lengths"])
+    return Sweep(cells, record["lengths"], record.get("baseline"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxntp.analysis.certifying import bundle
 from jaxntp.config import Config
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 from jaxntp.study.history import History, read_history
@@ -18,6 +20,7 @@ from jaxntp.study.sweeps.design import Cell, read_sweep
 
 SCORES = "scores.json"
 """In a cell's folder. It is written last, and marks the cell as finished."""
+MEASURES = "measures.json"
 FAILURE = "-failed.txt"
 GROUPS = 32
 """Documents are scored in this many groups, by content hash, so that their sampling error can be told."""
@@ -27,6 +30,12 @@ class Seed(NamedTuple):
     summary: dict[str, Any]
     scores: dict[str, Any]
     history: History
+    number: int
+    measures: dict[str, Any]
+
+    def loss(self, split: str) -> float:
+        """At the training length."""
+        return float(np.sum(self.scores[split]["nats"]) / np.sum(self.scores[split]["tokens"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +50,23 @@ class Run:
     def parameters(self) -> int:
         return self.seeds[0].summary["parameters"]
 
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return self.config.flat()
+
+    @property
+    def numbers(self) -> list[int]:
+        return sorted(seed.number for seed in self.seeds)
+
+    def with_seeds(self, numbers: list[int]) -> Run:
+        seeds = {seed.number: seed for seed in self.seeds}
+        return dataclasses.replace(self, seeds=[seeds[number] for number in numbers])
+
     def sums(self, split: str, what: str) -> Float[np.ndarray, "seeds groups"]:
         return np.array([seed.scores[split][what] for seed in self.seeds])
 
     def loss(self, split: str) -> Float[np.ndarray, "seeds"]:
-        """At the training length."""
-        return self.sums(split, "nats").sum(1) / self.sums(split, "tokens").sum(1)
+        return np.array([seed.loss(split) for seed in self.seeds])
 
     def test_loss_at(self, length: int) -> list[float]:
         return [each["loss"] for seed in self.seeds for each in seed.scores["results"] if each["length"] == length]
@@ -58,6 +78,8 @@ class Results(NamedTuple):
     lengths: list[int]
     missing: list[tuple[Cell, str | None]]
     """Each cell that is not finished, and why if it failed."""
+    baseline: str
+    """The name of the run that the others are compared with. It may be unfinished."""
 
 
 class Axis(NamedTuple):
@@ -86,13 +108,22 @@ def read_results(folder: RunFolder) -> Results:
             record = run.read_json("data.json")
             first = runs.setdefault(cell.name, Run(cell.name, cell.config, record, []))
             if record["fingerprint"] == first.record["fingerprint"]:
-                first.seeds.append(Seed(run.read_json("summary.json"), run.read_json(SCORES), read_history(run)))
+                records = run.read_json("summary.json"), run.read_json(SCORES), read_history(run)
+                first.seeds.append(Seed(*records, cell.config.train.seed, _read_measures(run)))
             else:
                 missing.append((cell, "its corpus is not that of the run's first seed"))
         else:
             missing.append((cell, failure.read_bytes().decode().strip() if failure.exists() else None))
     lengths = {each["length"] for run in runs.values() for seed in run.seeds for each in seed.scores["results"]}
-    return Results(list(runs.values()), sorted(lengths), missing)
+    return Results(list(runs.values()), sorted(lengths), missing, sweep.baseline or sweep.cells[0].name)
+
+
+def _read_measures(run: RunFolder) -> dict[str, Any]:
+    found = run.read_json(MEASURES) if (run.path / MEASURES).exists() else {}
+    if (certified := bundle.find(run)) is not None and not bundle.changed_files(certified):
+        issued = bundle.read_report(certified)["bounds"]
+        found["compression_gap"] = next((each["terms"]["gap"] for each in issued if each["name"] == "document"), None)
+    return found
 
 
 def family(runs: list[Run], axis: Axis) -> list[Run]:
@@ -106,7 +137,7 @@ def family(runs: list[Run], axis: Axis) -> list[Run]:
         groups = collections.defaultdict(list)
         for run in runs:
             ignored = (*free, *MAY_CHANGE, "train.seed", "train.track_norms")
-            fixed = {key: value for key, value in run.config.flat().items() if key not in ignored}
+            fixed = {key: value for key, value in run.settings.items() if key not in ignored}
             groups[json.dumps([fixed, run.record["fingerprint"]])].append(run)
         found += [list({axis.size(run): run for run in reversed(group)}.values()) for group in groups.values()]
     largest = max(found, key=len)

@@ -17,6 +17,7 @@ from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, record_sweep
+from jaxntp.study.sweeps.measuring import add_measures
 from jaxntp.study.sweeps.results import FAILURE, GROUPS, SCORES
 from jaxntp.training.attention import choose_execution
 from jaxntp.training.evaluation import evaluate
@@ -37,11 +38,14 @@ def run_sweep(folder: RunFolder, sweep: Sweep, indices: Iterable[int]) -> Iterat
     for index in indices:
         cell = sweep.cells[index]
         if is_done(folder, cell, sweep.lengths):
+            add_measures(RunFolder(folder.path / cell.folder))
             yield {"status": "skipped"}
             continue
         _log.info("cell %d of 0 to %d: %s", index, len(sweep.cells) - 1, cell.folder)
         reason = run_cell(folder, cell, sweep.lengths)
-        if reason is not None and hosts.is_first():
+        if reason is None:
+            add_measures(RunFolder(folder.path / cell.folder))
+        elif hosts.is_first():
             _log.warning("cell %d failed: %s", index, reason)
         yield {"status": "finished"} if reason is None else {"status": "failed", "reason": reason}
 

@@ -1,10 +1,10 @@
-"""Gaps with their uncertainty, how they scale, and which tracked measures order them. docs/sweeps.md has the method."""
+"""Gaps with their uncertainty, and how they scale. docs/sweeps.md has the method."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -13,26 +13,16 @@ from jaxntp.study.sweeps.results import Axis, Run
 
 CONFIDENCE = 0.95
 NO_GAP = "no measurable gap"
-NORMS: dict[str, Callable[[dict[str, Any]], float]] = {
-    "largest B": lambda row: max(row["norms/B"]),
-    "largest spectral B": lambda row: max(row["norms/B_spectral_estimate"]),
-    "largest C": lambda row: max(row["norms/C"]),
-    "R": lambda row: row["norms/R"],
-    "rho": lambda row: row["norms/rho_L"],
-    "log s_L": lambda row: row["norms/log_s_L"],
-    "spectral log s_L": lambda row: row["norms/log_s_L_spectral_estimate"],
-    "tau": lambda row: row["norms/tau"],
-    "Frobenius norm of all matrices": lambda row: math.hypot(
-        *(norm for key, value in row.items() if key.startswith("norms/frobenius/") for norm in np.ravel(value))
-    ),
-}
-"""Of the last row of `metrics.jsonl`, if the run tracked them."""
 
 
 class Interval(NamedTuple):
     value: float
     low: float
     high: float
+
+    @classmethod
+    def around(cls, value: float, margin: float) -> Interval:
+        return cls(float(value), float(value - margin), float(value + margin))
 
 
 class Exponent(NamedTuple):
@@ -43,9 +33,7 @@ class Exponent(NamedTuple):
 
 def gap(run: Run) -> Interval:
     """Test loss less training loss at the training length."""
-    mean = _gaps(run).mean()
-    margin = _margin([run], [1.0])
-    return Interval(float(mean), float(mean - margin), float(mean + margin))
+    return Interval.around(_gaps(run).mean(), margin([_gaps(run)], [run], [1.0]))
 
 
 def exponent(runs: Sequence[Run], axis: Axis) -> Exponent:
@@ -63,9 +51,12 @@ def exponent(runs: Sequence[Run], axis: Axis) -> Exponent:
         return Exponent(None, theory, f"{finding} at {axis.symbol} = {'; '.join(lacking)}")
     sizes, means = np.log([axis.size(run) for run in runs]), np.array([each.value for each in gaps])
     weights = (sizes - sizes.mean()) / np.square(sizes - sizes.mean()).sum()
-    slope, margin = float(weights @ np.log(means)), _margin(runs, weights / means)
-    interval = Interval(slope, slope - margin, slope + margin)
-    return Exponent(interval, theory, _verdict(interval, theory) + " (rows are packed, so N falls as m grows)" * packed)
+    terms = [weight * _gaps(run) for run, weight in zip(runs, weights / means, strict=True)]
+    interval = Interval.around(weights @ np.log(means), margin(terms, runs, weights / means))
+    verdict = _verdict(interval, theory) + " (rows are packed, so N falls as m grows)" * packed
+    if len(steps := sorted({run.seeds[0].summary["steps"] for run in runs})) > 1:
+        verdict += f"; but the steps also vary, from {steps[0]:,} to {steps[-1]:,}, so this is not {axis.symbol} alone"
+    return Exponent(interval, theory, verdict)
 
 
 def _verdict(slope: Interval, theory: float) -> str:
@@ -78,40 +69,25 @@ def _verdict(slope: Interval, theory: float) -> str:
     return f"the theory's sign, but {'steeper' if abs(slope.value) > abs(theory) else 'shallower'}"
 
 
-def rank_correlations(runs: Sequence[Run]) -> dict[str, tuple[float, float]]:
-    """Kendall's coefficient of each measure with the gap, and its p-value. Seeds are averaged, not counted as runs."""
-    tracked = all(run.config.train.track_norms for run in runs)
-    measures = (NORMS if tracked else {}) | {"gradient norm": lambda row: row["train/gradient_norm"]}
-    columns: dict[str, list[Any]] = {
-        name: [np.mean([measure(seed.history.last) for seed in run.seeds]) for run in runs]
-        for name, measure in measures.items()
-    }
-    rate = [math.sqrt(run.parameters / run.record["rows"] / run.config.data.seq_len) for run in runs]
-    columns |= {"parameters": [run.parameters for run in runs], "the theory's rate, √(Θ/(N m))": rate}
-    gaps = [_gaps(run).mean() for run in runs]
-    return {
-        name: tuple(map(float, stats.kendalltau(values, gaps)))  # type: ignore[misc]
-        for name, values in columns.items()
-        if len(runs) > 2 and len(set(values)) > 1 and len(set(gaps)) > 1
-    }
-
-
 def _gaps(run: Run) -> np.ndarray:
     return run.loss("test") - run.loss("train")
 
 
-def _margin(runs: Sequence[Run], weights: Sequence[float] | np.ndarray) -> float:
-    """Half the interval of a weighted sum of mean gaps, from seeds and from which documents the splits happen to hold.
+def margin(
+    terms: Sequence[np.ndarray],
+    runs: Sequence[Run],
+    weights: Sequence[float] | np.ndarray,
+    splits: Sequence[str] = ("train", "test"),
+) -> float:
+    """Half the interval of a sum of independent `terms`, each a mean over seeds, that weighs these runs' `splits`.
 
-    Runs share their documents, so each group is left out of all of them at once (the jackknife). The variances are
-    joined with Welch and Satterthwaite's degrees of freedom.
+    Which documents a split holds is chance too. Runs share them, so each group is left out of all runs at once (the
+    jackknife). The variances are joined with Welch and Satterthwaite's degrees of freedom.
     """
-    parts = [
-        (weight**2 * _gaps(run).var(ddof=1) / len(run.seeds), len(run.seeds) - 1)
-        for run, weight in zip(runs, weights, strict=True)
-        if len(run.seeds) > 1
-    ]
-    for split in ("train", "test"):
+    parts = [(term.var(ddof=1) / len(term), len(term) - 1) for term in terms if len(term) > 1]
+    if not (parts or splits):
+        return math.inf
+    for split in splits:
         tokens = np.array([run.sums(split, "tokens").mean(0) for run in runs])
         nats = np.array([run.sums(split, "nats").mean(0) for run in runs])
         if (np.count_nonzero(tokens, axis=1) < 2).any():

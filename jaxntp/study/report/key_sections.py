@@ -1,0 +1,142 @@
+"""What each varied key did, in the report of a sweep: its cells, figures by key, and differences from the baseline."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from jaxntp.config import Config
+from jaxntp.study import style
+from jaxntp.study.report.page import Column, Page
+from jaxntp.study.report.run_figures import LOSS
+from jaxntp.study.sweeps import keys, measures
+from jaxntp.study.sweeps.results import Run
+from jaxntp.study.sweeps.scaling import Interval
+
+_FIGURES = ("differences", "frontier", *(f"by-{key}" for key in Config().flat()))
+OPTIONAL_FILES = ("differences.csv", *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")))
+_DRAWN = ("gap", "test loss", "largest B", "largest C", "Frobenius norm of all matrices", "log s_L")
+_COMPARED = _DRAWN[:4]
+_MOST_KEYS, _MOST_ROWS, _MOST_TICKS = 12, 40, 7
+
+
+def add_cells(page: Page, runs: list[Run]) -> None:
+    varied, cells = keys.varied(runs), [(run, seed, measures.of_cell(seed)) for run in runs for seed in run.seeds]
+    names = list(dict.fromkeys(name for *_, found in cells for name in found))
+    columns = [Column("run"), *(Column(key, ".12g") for key in varied), Column("seed", "d"), Column("steps", ",")]
+    rows = [
+        (
+            run.name,
+            *(value if type(value := run.settings[key]) in (int, float) else keys.shown(value) for key in varied),
+            *(seed.number, seed.summary["steps"], seed.summary["epochs"], *map(found.get, names)),
+        )
+        for run, seed, found in cells
+    ]
+    caption = "Each run at each seed. Losses are in nats per token at the training length, and logs are natural."
+    page.table("cells", caption, [*columns, *(Column(name, ".4g") for name in ("epochs", *names))], rows, folded=True)
+
+
+def add_figures(page: Page, runs: list[Run]) -> None:
+    for key in (varied := keys.varied(runs))[:_MOST_KEYS]:
+        lines = keys.lines(runs, key)[: len(style.COLORS)]
+        caption = f"Against {key}, with its values evenly spaced. Dots are seeds, and markers their mean. " + (
+            "A line joins runs that differ in nothing else."
+            if lines
+            else "No two runs differ in this key alone, so a change may be another key's doing."
+        )
+        _against(page, key, caption, lines or [runs], [each for each in varied if each != key], joined=bool(lines))
+
+
+def _against(page: Page, key: str, caption: str, lines: list[list[Run]], others: list[str], *, joined: bool) -> None:
+    values = sorted({run.settings[key] for line in lines for run in line}, key=keys.order)
+    cells = {run.name: list(map(measures.of_cell, run.seeds)) for line in lines for run in line}
+    names = [name for name in _DRAWN if all(name in cell for each in cells.values() for cell in each)]
+    parting = [each for each in others if len({line[0].settings[each] for line in lines}) > 1]
+    rows, ticks = -(-len(names) // 3), range(0, len(values), -(-len(values) // _MOST_TICKS))
+    labels = [textwrap.shorten(keys.shown(values[tick]), 24, placeholder="…") for tick in ticks]
+    turned: dict[str, Any] = {"rotation": 40, "ha": "right"} if sum(map(len, labels)) > 22 else {}
+    layout = {"rows": rows, "columns": len(names) // rows, "height": 0.6 + 1.5 * rows, "sharex": True}
+    with page.figure(f"by-{key}", caption, **layout) as (figure, axes):
+        for panel, name in zip(axes, names, strict=True):
+            for index, line in enumerate(lines):
+                places, look = [values.index(run.settings[key]) for run in line], style.series(index)
+                seeds = [[cell[name] for cell in cells[run.name]] for run in line]
+                label = keys.spelled(line[0], parting)[:80] if panel is axes[0] else None
+                panel.plot(places, list(map(np.mean, seeds)), ls="-" * joined, label=label, **look)
+                for place, each in zip(places, seeds, strict=True):
+                    panel.plot([place] * len(each), each, ".", ms=3, alpha=0.6, color=look["color"])
+            panel.set_title(_titled(name))
+            panel.set_xticks(ticks, labels, **turned)
+        figure.supxlabel(key)
+        if parting:
+            figure.legend(loc="outside upper center", ncols=2, fontsize=7.5)
+
+
+def _titled(name: str) -> str:
+    return f"{name} (nats)" if name in measures.LOSSES else name.replace("log ", "ln ")
+
+
+def add_differences(page: Page, runs: list[Run], baseline: Run) -> None:
+    found = [(run, keys.difference(run, baseline)) for run in runs if run is not baseline]
+    caption = (
+        f"Each run less {baseline.name}, seed by seed over the seeds that both have, with 95% intervals. Those of "
+        "losses also take in the sampling of documents. With one seed, the spread over seeds is left out."
+    )
+    if drawn := [(run, each) for run, each in found if each.seeds][:_MOST_ROWS]:
+        names = [name for name in _COMPARED if all(name in each.by_measure for _, each in drawn)]
+        layout = {"columns": len(names), "height": 0.9 + 0.2 * len(drawn), "sharey": True}
+        with page.figure("differences", caption, **layout) as (figure, axes):
+            for panel, name in zip(axes, names, strict=True):
+                _forest(panel, np.array([each.by_measure[name] for _, each in drawn]), name)
+            axes[0].set_yticks(range(len(drawn)), [run.name[:30] for run, _ in drawn])
+            axes[0].set_ylim(len(drawn) - 0.5, -0.5)
+            figure.supxlabel(f"difference from {baseline.name[:60]}")
+    rows = [
+        (
+            *(run.name, keys.spelled(run, keys.varied([run, baseline])), each.seeds, name),
+            *(number if math.isfinite(number) else None for number in interval),
+        )
+        for run, each in found
+        for name, interval in (each.by_measure or {"no seed in common": Interval.around(math.nan, math.nan)}).items()
+    ]
+    columns = [Column("run"), Column("differs in"), Column("paired seeds", "d"), Column("measure")]
+    columns += [Column(title, "+.4g") for title in ("difference", "from", "to")]
+    page.table("differences", caption, columns, rows, folded=True)
+
+
+def _forest(panel: Axes, intervals: np.ndarray, name: str) -> None:
+    value, _, high = intervals.T
+    margins = np.where(np.isfinite(high), high - value, np.nan)
+    panel.axvline(0, color=style.GREY, lw=0.6)
+    panel.errorbar(value, range(len(value)), xerr=margins, ls="", ms=3, **style.series(0))
+    panel.set_title(_titled(name))
+    panel.xaxis.set_major_locator(MaxNLocator(3))
+
+
+def add_frontier(page: Page, runs: list[Run]) -> None:
+    """If two or more runs have a proved constant."""
+    means = {run.name: measures.of_run(run) for run in runs}
+    if len(runs := [run for run in runs if means[run.name].get("proved constant")]) < 2:
+        return
+    lines = keys.lines(runs, "constraints.lipschitz")[: len(style.COLORS)]
+    parting = keys.varied([line[0] for line in lines]) if lines else []
+    caption = "Test loss against the Lipschitz constant from embeddings to logits. Filled: proved. Hollow: by ascent."
+    page.heading("What a small constant costs")
+    with page.figure("frontier", caption, height=2.8) as (_, (panel,)):
+        for index, line in enumerate(lines or [runs]):
+            loss, upper, lower = (
+                [means[run.name].get(name, math.nan) for run in line]
+                for name in ("test loss", "proved constant", "constant by ascent")
+            )
+            look, label = style.series(index), keys.spelled(line[0], parting)[:80] or "proved"
+            panel.plot(upper, loss, ls="-" * bool(lines), label=label, **look)
+            panel.hlines(loss, lower, upper, color=look["color"], lw=0.5)
+            panel.plot(lower, loss, ls="", mfc="white", **look)
+        panel.plot([], [], "o", color=style.GREY, mfc="white", label="the same model, by ascent")
+        panel.set(xscale="log", xlabel="Lipschitz constant from embeddings to logits", ylabel=f"test {LOSS}")
+        panel.legend()

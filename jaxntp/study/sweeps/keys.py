@@ -1,0 +1,66 @@
+"""Which config keys a sweep varies, and how each run differs from the baseline over the seeds that both have."""
+
+from __future__ import annotations
+
+import collections
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxntp.study.sweeps import scaling
+from jaxntp.study.sweeps.measures import of_cell
+from jaxntp.study.sweeps.results import Run
+
+_SPLITS = {"gap": ("train", "test"), "train loss": ("train",), "test loss": ("test",)}
+
+
+class Difference(NamedTuple):
+    seeds: int
+    by_measure: dict[str, scaling.Interval]
+
+
+def varied(runs: Sequence[Run]) -> list[str]:
+    settings = [run.settings for run in runs]
+    return [key for key in settings[0] if key != "train.seed" and len({each[key] for each in settings}) > 1]
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def spelled(run: Run, keys: Sequence[str]) -> str:
+    return ", ".join(f"{key}={shown(run.settings[key])}" for key in keys)
+
+
+def order(value: Any) -> tuple[bool, Any]:
+    """Unset comes last, since for a cap it means no limit."""
+    return value is None, 0 if value is None else value
+
+
+def lines(runs: Sequence[Run], key: str) -> list[list[Run]]:
+    """Each set of two or more runs that differ in `key` alone, in its order."""
+    others = [each for each in varied(runs) if each != key]
+    groups: dict[tuple[Any, ...], dict[Any, Run]] = collections.defaultdict(dict)
+    for run in runs:
+        groups[tuple(run.settings[each] for each in others)].setdefault(run.settings[key], run)
+    return [[group[value] for value in sorted(group, key=order)] for group in groups.values() if len(group) > 1]
+
+
+def difference(run: Run, baseline: Run) -> Difference:
+    """`run` less `baseline`, seed by seed, so that what a seed does to both cancels. Intervals are as for a gap."""
+    shared = sorted(set(run.numbers) & set(baseline.numbers))
+    if not shared:
+        return Difference(0, {})
+    pair = [each.with_seeds(shared) for each in (run, baseline)]
+    cells = [[of_cell(seed) for seed in each.seeds] for each in pair]
+    found = {}
+    for name in cells[0][0]:
+        if all(name in cell for side in cells for cell in side):
+            values = np.array([own[name] - other[name] for own, other in zip(*cells, strict=True)])
+            margin = scaling.margin([values], pair, [1, -1], _SPLITS.get(name, ()))
+            found[name] = scaling.Interval.around(values.mean(), margin)
+    return Difference(len(shared), found)

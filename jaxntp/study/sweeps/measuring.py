@@ -1,0 +1,57 @@
+"""The measures of a finished cell that no step tracks: bounds and norms of its saved weights."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxntp.analysis.bound import bound_model, products_of
+from jaxntp.analysis.measuring import open_text
+from jaxntp.analysis.sensitivity import log_spectral_product
+from jaxntp.errors import UserError
+from jaxntp.runs.folder import RunFolder
+from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.loading import load_sharded
+from jaxntp.study.sweeps.design import FORMAT_VERSION
+from jaxntp.study.sweeps.results import MEASURES
+from jaxntp.training.step import starting_params
+
+_log = logging.getLogger(__name__)
+
+
+def add_measures(run: RunFolder) -> None:
+    """They take whole weights on one host. A cell is finished without them, and the same command adds them later."""
+    if jax.process_count() > 1 or (run.path / MEASURES).exists():
+        return
+    try:
+        run.write_json(MEASURES, {"format_version": FORMAT_VERSION, **_measures(load_sharded(run.path))})
+    except (UserError, OSError, RuntimeError, MemoryError) as error:
+        _log.warning("the bounds of %s were not measured: %s", run.path, error)
+
+
+def _measures(model: LanguageModel) -> dict[str, Any]:
+    config = model.run_config()
+    report = bound_model(model, open_text(model, (), config.data))
+    whole = report["lipschitz"] if isinstance(report["lipschitz"], dict) else {}
+    return {
+        "theorem_4_22": next((each["value"] for each in report["bounds"]), None),
+        "log_sound": next((each["log_value"] for each in products_of(report) if each["name"] == "sound"), None),
+        "log_spectral_product": log_spectral_product(model.params, model.config) if report["bounds"] else None,
+        "distance": _distance_from_start(model),
+        "lipschitz_upper": whole.get("upper"),
+        "lipschitz_lower": whole.get("lower"),
+    }
+
+
+def _distance_from_start(model: LanguageModel) -> float:
+    config = model.run_config()
+    given = load_sharded(config.train.init_from).params if config.train.init_from else None
+    start = jax.jit(lambda given: starting_params(config, given))(given)
+    moved = jax.tree.map(
+        lambda now, then: np.linalg.norm(np.asarray(now, np.float64) - then), model.params, jax.device_get(start)
+    )
+    return math.hypot(*jax.tree.leaves(moved))
