@@ -1,10 +1,11 @@
-"""Measure `jaxntp prepare`: peak memory and time at two sizes, and throughput beside the bare tokenizer.
+"""Measure `jaxntp prepare`: peak memory and time at two sizes, and speed on one core, on all, and beside two peers.
 
-    python benchmarks/prepare.py [--megabytes 40 400] [--tokenizer T] [--characters 1000]
+    python benchmarks/prepare.py [--megabytes 50 500] [--tokenizer T] [--characters 1000]
 
 The text is JSON Lines of distinct passages from the standard library. Each size is prepared in a fresh process. The
-bare tokenizer is the library's own batch encode on all cores, on the smaller text already in memory; it takes turns
-with preparing that text, and the medians are compared. Exits 1 if a target is missed.
+peers have the same tokenizer and the smaller text: its library's own batch encode, on text already in memory, and
+`datasets.map`, on a dataset already loaded, with the better of threads and processes. All take turns, and medians are
+compared. Exits 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ from jaxntp.machine import cores
 
 BARE_BATCH_CHARACTERS = 4_000_000
 MOST_MEGABYTES, MOST_MEMORY_GROWTH, MOST_SLOWDOWN, LEAST_RATIO = 1000, 1.25, 1.25, 0.8
+LEAST_SHARE_OF_CORES = 0.85
 
 
 def write_text(path: Path, megabytes: float, characters: int) -> None:
@@ -44,8 +46,10 @@ def write_text(path: Path, megabytes: float, characters: int) -> None:
             written += file.write(json.dumps({"text": passage}).encode() + b"\n")
 
 
-def measure_prepare(path: Path, out: Path, spec: str | int) -> dict[str, float]:
+def measure_prepare(path: Path, out: Path, spec: str | int, one_core: bool = False) -> dict[str, float]:
     """Everything from the file to the finished store; loading a given tokenizer is left out on both sides."""
+    if one_core:
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     tokenizer = load_tokenizer(spec) if isinstance(spec, str) else spec
     start = time.perf_counter()
     store = prepare([os.fspath(path)], out, DataConfig(), tokenizer)
@@ -54,19 +58,35 @@ def measure_prepare(path: Path, out: Path, spec: str | int) -> dict[str, float]:
     return {"seconds": seconds, "peak_megabytes": peak / 1e6, "tokens": store.manifest["tokens"]}
 
 
-def measure_bare(path: Path, spec: str) -> float:
+def bare_encoder(spec: str, threads: int) -> Callable[[list[str]], Any]:
     tokenizer = load_tokenizer(spec)
-    encode: Callable[[list[str]], Any]
     if tokenizer.kind == "sentencepiece":
         import sentencepiece
 
         processor = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model)
-        encode = functools.partial(processor.encode, num_threads=cores())
-    else:
-        import tokenizers
+        return functools.partial(processor.encode, num_threads=threads)
+    import tokenizers
 
-        backend = tokenizers.Tokenizer.from_buffer(tokenizer.model)
-        encode = functools.partial(backend.encode_batch_fast, add_special_tokens=False)
+    backend = tokenizers.Tokenizer.from_buffer(tokenizer.model)
+    return lambda texts: [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def measure_map(path: Path, spec: str, processes: int) -> float:
+    import datasets
+
+    datasets.disable_progress_bars()
+    os.environ["TOKENIZERS_PARALLELISM"] = str(processes == 1)
+    encode = bare_encoder(spec, cores() // processes)
+    with tempfile.TemporaryDirectory() as cache:
+        dataset = datasets.Dataset.from_json(os.fspath(path), cache_dir=cache)
+        options = {"batched": True, "remove_columns": ["text"], "num_proc": processes if processes > 1 else None}
+        start = time.perf_counter()
+        dataset.map(lambda batch: {"input_ids": encode(batch["text"])}, **options)
+        return time.perf_counter() - start
+
+
+def measure_bare(path: Path, spec: str) -> float:
+    encode = bare_encoder(spec, cores())
     texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
     size = max(BARE_BATCH_CHARACTERS * len(texts) // sum(map(len, texts)), 1)
     start = time.perf_counter()
@@ -89,10 +109,13 @@ def measure(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     if spec is None:
         with_training = in_new_process(measure_prepare, small, folder / "trained", args.vocab_size)
         spec = os.fspath(folder / "trained")
-    bare, runs = [], []
+    bare, runs, alone, mapped = [], [], [], {1: [], cores(): []}
     for repeat in range(args.repeats):
         bare.append(in_new_process(measure_bare, small, spec))
         runs.append(in_new_process(measure_prepare, small, folder / f"small-{repeat}", spec))
+        alone.append(in_new_process(measure_prepare, small, folder / f"alone-{repeat}", spec, True)["seconds"])
+        for processes, times in mapped.items():
+            times.append(in_new_process(measure_map, small, spec, processes))
     at_small = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
     at_large = in_new_process(measure_prepare, large, folder / "large", spec)
     return {
@@ -104,6 +127,8 @@ def measure(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
         "small_with_tokenizer_training": with_training,
         "bare_seconds": statistics.median(bare),
         "ratio_to_bare": statistics.median(bare) / at_small["seconds"],
+        "ratio_to_one_core": statistics.median(alone) / at_small["seconds"],
+        "ratio_to_datasets_map": min(map(statistics.median, mapped.values())) / at_small["seconds"],
         "memory_growth": at_large["peak_megabytes"] / at_small["peak_megabytes"],
         "slowdown_per_byte": at_large["seconds"] / at_small["seconds"] * args.megabytes[0] / args.megabytes[1],
     }
@@ -111,7 +136,7 @@ def measure(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--megabytes", type=float, nargs=2, default=(40, 400), metavar=("SMALL", "LARGE"))
+    parser.add_argument("--megabytes", type=float, nargs=2, default=(50, 500), metavar=("SMALL", "LARGE"))
     parser.add_argument("--tokenizer", help="a SentencePiece or Hugging Face tokenizer (default: train one)")
     parser.add_argument("--vocab-size", type=int, default=6400, help="of the trained tokenizer")
     parser.add_argument("--characters", type=int, default=1000, help="the mean length of a document")
@@ -126,6 +151,8 @@ def main() -> int:
         "memory": result["large"]["peak_megabytes"] < MOST_MEGABYTES and result["memory_growth"] <= MOST_MEMORY_GROWTH,
         "linear_time": result["slowdown_per_byte"] <= MOST_SLOWDOWN,
         "throughput": result["ratio_to_bare"] >= LEAST_RATIO,
+        "cores": result["ratio_to_one_core"] >= LEAST_SHARE_OF_CORES * result["cores"],
+        "datasets_map": result["ratio_to_datasets_map"] >= 1,
     }
     print(json.dumps(result, indent=2))
     return 0 if all(result["met"].values()) else 1

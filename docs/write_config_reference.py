@@ -69,7 +69,7 @@ def page() -> str:
         meanings = {a.target.id: b.value.value for a, b in itertools.pairwise(body) if isinstance(a, ast.AnnAssign)}
         for field, hint in typing.get_type_hints(section).items():
             key, meaning = f"{name}.{field}", " ".join(meanings[field].split()) + choices(hint)
-            lines.append(f"| `{key}`{' †' * (key in MAY_CHANGE)} | {shown(getattr(section, field))} | {meaning} |")
+            lines.append(f"| `{key}`{' †' * (key in MAY_CHANGE)} | {shown(getattr(section(), field))} | {meaning} |")
         lines.append("")
     return "\n".join([*lines, *blocks()])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["MPLBACKEND"] = "Agg"
+os.environ |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 # A collective holds a thread of XLA's pool while it waits. With only one for each device, two at once can deadlock.
 os.environ["PJRT_NPROC"] = "12"
 # Tests compile many tiny programs and run each once or twice. These flags compile them five times faster.

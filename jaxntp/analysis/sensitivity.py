@@ -56,6 +56,8 @@ class SoundBlock(NamedTuple):
         attention = bounds.attention_lipschitz(norms, length=length, metric=metric)
         kept, added = self.config.residual_shares  # k x + a f(x) = k (x + (a/k) f(x))
         parts, pre_norm = (attention * added / kept, self.mlp * added / kept), features.norm_place == "pre"
+        if features.parallel_residual:  # 1 + Λ/f₁ + Φ/f₂: the sum of the sublayers is one sublayer
+            parts, first = (parts[0] / first + parts[1] / second, 0.0), 1.0
         bare = bounds.log_sound_lipschitz(*parts, floors=(first, second), pre_norm=pre_norm)
         return bare + 2 * math.log(kept) + self.log_gains
 
@@ -161,7 +163,7 @@ def _sound_block(params: Params, config: ModelConfig, log_radii: Array | None, l
             mlp_radius = math.hypot(mlp_radius, 1)
         mlp = bounds.swiglu_lipschitz(gate, up, down, radius=mlp_radius)
     else:
-        mlp = bounds.mlp_lipschitz(up, down, activation=features.activation)
+        mlp = bounds.mlp_lipschitz(up, down, activation="relu" if features.activation == "relu" else "gelu")
     return SoundBlock(config, attention, mlp_stretch * mlp, radius, log_gains)
 
 

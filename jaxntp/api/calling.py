@@ -43,7 +43,7 @@ def sources(given: Sources) -> list[str]:
     )
     require(
         all(isinstance(each, str | os.PathLike) for each in listed),
-        "Data is given as a file, a folder, a glob or a tfds: name, or as a list of those.",
+        "Data is given as a file, a folder, a glob, or an hf: or tfds: name, or as a list of those.",
     )
     return [os.fspath(each) for each in listed]  # type: ignore[arg-type]
 

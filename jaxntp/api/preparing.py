@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 from jaxntp import data
@@ -11,6 +10,9 @@ from jaxntp.api import calling
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.model import DEFAULT_VOCAB_SIZE
+from jaxntp.data.places import located
+
+_MOST_SHARES = 2**20
 
 
 def prepare(
@@ -20,6 +22,8 @@ def prepare(
     tokenizer: str | os.PathLike[str] | None = None,
     vocab_size: int | None = None,
     seq_len: int | None = None,
+    share: tuple[int, int] | None = None,
+    join: bool = False,
     progress: bool = False,
     **reader: Any,
 ) -> dict[str, Any]:
@@ -27,15 +31,29 @@ def prepare(
 
     Gives `{documents, tokens, fingerprint, ...}`, with truncation and padding at rows of `seq_len`. Without a
     `tokenizer`, one of `vocab_size` tokens is trained. `reader` is as for `evaluate`.
+    With `share=(i, n)`, only the i-th of n shares of the files is prepared, from 0. `join` then completes `out`.
     """
     listed = calling.sources(sources)
-    require(bool(listed), "There is nothing to prepare. Give a file, a folder, a glob or a tfds: name.")
-    require("://" not in str(out), f"{out} is not a local folder. Prepare on a local disk and copy the result.")
+    require(bool(listed), "There is nothing to prepare. Give a file, a folder, a glob, or an hf: or tfds: name.")
     require(tokenizer is None or vocab_size is None, "A given tokenizer has its own size. Leave out vocab_size.")
     require_whole("vocab_size", vocab_size, 1, 2**63 - 1)
+    require(share is None or not join, "Prepare the shares first, and then join them without naming one.")
+    require(
+        tokenizer is not None or (share is None and not join),
+        "Shares need one --tokenizer. To train it, prepare a sample of the text, and give that folder.",
+    )
+    if share is not None:
+        require(isinstance(share, tuple | list) and len(share) == 2, "A share is a pair, such as (0, 8).")
+        require_whole("The number of shares", share[1], 1, _MOST_SHARES)
+        require_whole("The share, counted from 0,", share[0], 0, share[1] - 1)
     config = calling.with_reader(DataConfig(), reader, seq_len=seq_len)
     with calling.calling(progress):
         chosen = int(vocab_size or DEFAULT_VOCAB_SIZE) if tokenizer is None else data.load_tokenizer(tokenizer)
-        store = data.prepare(listed, Path(out).expanduser(), config, chosen)
+        if isinstance(chosen, data.Tokenizer) and share is not None:
+            return data.prepare_share(listed, located(out), config, chosen, *map(int, share))
+        if isinstance(chosen, data.Tokenizer) and join:
+            store = data.join_shares(listed, located(out), config, chosen)
+        else:
+            store = data.prepare(listed, located(out), config, chosen)
         kept = {key: store.manifest[key] for key in ("fingerprint", "tokenizer", "left_out")}
         return data.describe_documents(store.documents) | kept | data.describe_packings(store.documents, config.seq_len)

@@ -7,7 +7,7 @@ import json
 import typing
 from typing import Any
 
-from jaxntp.config.data import READER_KEYS, Format, TextUnit
+from jaxntp.config.data import READER_KEYS, Format, Quoting, TextUnit
 
 
 def add_step_flag(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,10 @@ def whole_numbers(text: str) -> list[int]:
 def add_reader_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading text")
     group.add_argument("--format", choices=typing.get_args(Format), help="how to read files (auto: by extension)")
-    group.add_argument("--field", help="the field or column that holds the text (default: text)")
+    group.add_argument(
+        "--field", help="the field that holds the text, as in doc.text, or a column's number (default: text)"
+    )
+    group.add_argument("--quoting", choices=typing.get_args(Quoting), help="none: the quotes in a table are text")
     group.add_argument("--encoding", help="the files' encoding (default: utf-8)")
     group.add_argument(
         "--documents",

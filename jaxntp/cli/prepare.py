@@ -15,9 +15,12 @@ from jaxntp.training.corpus_lines import documents_lines, rows_line
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "sources", nargs="+", metavar="SOURCE", help="a file, folder, glob or tfds:NAME[/CONFIG][:SPLIT]"
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a file, folder or glob, here or in gs://; or hf: or tfds:NAME[/CONFIG][:SPLIT]",
     )
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder, or a gs:// path")
     tokenizer = parser.add_mutually_exclusive_group()
     tokenizer.add_argument(
         "--tokenizer", metavar="T", help="a file, a folder, a hub id or `bytes` (default: train one)"
@@ -36,17 +39,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the row length for which the summary gives truncation and padding (default: %(default)s)",
     )
+    array = parser.add_mutually_exclusive_group()
+    array.add_argument(
+        "--share", type=_share, metavar="I/N", help="prepare only the I-th of N shares of the files, from 0"
+    )
+    array.add_argument("--join", action="store_true", help="make the corpus from its finished shares")
     add_reader_flags(parser)
     add_json_flag(parser)
 
 
+def _share(text: str) -> tuple[int, int]:
+    share, _, shares = text.partition("/")
+    if not (share.isdecimal() and shares.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form I/N, such as 0/8")
+    return int(share), int(shares)
+
+
 def run(args: argparse.Namespace) -> None:
     tokenizer = {"vocab_size": args.vocab_size} if args.tokenizer is None else {"tokenizer": args.tokenizer}
-    made = jaxntp.prepare(
-        args.sources, args.out, seq_len=args.seq_len, progress=True, **tokenizer, **reader_flags(args)
-    )
+    options = {"seq_len": args.seq_len, "share": args.share, "join": args.join, **tokenizer, **reader_flags(args)}
+    made = jaxntp.prepare(args.sources, args.out, progress=True, **options)
     if args.json:
         print_json(made)
+        return
+    if args.share:
+        counts = ", ".join(f"{made[key]:,} {key}" for key in ("files", "documents", "tokens"))
+        stdout.print(f"share {made['share']} of {made['shares']}: {counts}. When all are done, give --join instead.")
         return
     lines = [
         *documents_lines(args.out, made),

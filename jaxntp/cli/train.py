@@ -58,6 +58,7 @@ def _default_folder(source: str | None, overrides: list[str]) -> str:
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
+    from jaxntp.runs.metrics import scored
     from jaxntp.training.summary import on_binding
 
     train, test = summary["train_loss"], summary["test_loss"]
@@ -68,6 +69,11 @@ def _print_summary(summary: dict[str, Any]) -> None:
             ("test", f"{test:.4f}", f"{summary['test_tokens']:,}"),
             ("test - train", f"{test - train:+.4f}", ""),
             ("unigram model, test", f"{summary['unigram_loss']:.4f}", f"{summary['test_tokens']:,}"),
+            *(
+                (name, f"{summary[loss]:.4f}", f"{summary[tokens]:,}")
+                for name, (loss, tokens) in scored(summary).items()
+                if name not in ("train", "test")
+            ),
         ],
     )
     if proved := summary.get("certificate"):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import math
+import re
 from typing import Literal
 
 from jaxntp.config.checks import require, require_positive
@@ -11,10 +13,21 @@ from jaxntp.errors import UserError
 
 Format = Literal["auto", "text", "json", "csv", "tsv", "parquet"]
 TextUnit = Literal["auto", "file", "paragraph", "line"]
+Quoting = Literal["auto", "csv", "none"]
 Packing = Literal["pack", "truncate"]
 
-READER_KEYS = ("format", "field", "encoding", "documents", "skip_bad")
+READER_KEYS = ("format", "field", "encoding", "documents", "skip_bad", "quoting")
 """The keys that decide which documents a source holds."""
+MIXTURE_PERIOD = 2**16
+"""In so many rows, each part of a mixture has its share to within one row."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MixturePart:
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012 (pydantic reads it)
+
+    sources: tuple[str, ...]
+    weight: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,17 +53,48 @@ class DataConfig:
     split: Literal["document", "cluster"] = "document"
     """`cluster` keeps near-copies on one side of the split, and has certificates count each cluster of them once."""
     format: Format = "auto"
-    """How files are read. `auto` goes by the extension; `json` is JSON Lines or one array of objects."""
+    """How files are read. `auto` goes by the extension; `json` is JSON Lines or a list of objects."""
     field: str = "text"
-    """The field or column that holds a record's text. Its case does not matter."""
+    """The field or column that holds the text, in any case. `doc.text` is nested; `3` is for a table with no header."""
     encoding: str = "utf-8"
     """The encoding of the files."""
     documents: TextUnit = "auto"
     """What a document is in plain text. `auto` is `file`, but cuts long files into pieces when there are under 10."""
     skip_bad: bool = False
     """Leave out and count the records that cannot be read, instead of stopping at the first."""
+    quoting: Quoting = "auto"
+    """Whether quotes in a table enclose a field (`csv`) or are text (`none`). `auto` stops where a TSV allows both."""
+    mixture: dict[str, MixturePart] = dataclasses.field(default_factory=dict, hash=False)
+    """In place of `train`: `{name: {sources, weight}}`. Each part gets its weight's share of the rows."""
+    validation: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, hash=False)
+    """More text to score at every evaluation: `{name: sources}`, logged as `eval/NAME_loss`."""
+
+    @property
+    def training_sources(self) -> tuple[str, ...]:
+        return self.train or tuple(source for name in sorted(self.mixture) for source in self.mixture[name].sources)
+
+    def _check_named_sources(self) -> None:
+        require(not (self.train and self.mixture), "Both data.train and data.mixture give the text. Leave one out.")
+        named = {"mixture": {name: part.sources for name, part in self.mixture.items()}, "validation": self.validation}
+        for key, sets in named.items():
+            for name, sources in sets.items():
+                require(
+                    bool(re.fullmatch(r"\w[\w-]{0,63}", name)),
+                    f"{name[:80]!r} cannot be a name in data.{key}. Use up to 64 letters, digits, _ and -.",
+                )
+                require(bool(sources), f"data.{key}.{name} has no sources. Give it a file, a folder or a glob.")
+        for name in self.validation.keys() & {"train", "test", "unigram"}:
+            raise UserError(f"A run has its own {name}_loss. Give data.validation.{name} another name.")
+        total = sum(part.weight for part in self.mixture.values() if part.weight > 0)
+        for name, part in self.mixture.items():
+            require(
+                math.isfinite(total) and part.weight > 0 and part.weight / total >= 1 / MIXTURE_PERIOD,
+                f"data.mixture.{name}.weight is {part.weight}; each weight must be finite, and at least "
+                f"1/{MIXTURE_PERIOD:,} of their sum.",
+            )
 
     def __post_init__(self) -> None:
+        self._check_named_sources()
         require_positive("data", self, "seq_len", "eval_len", "max_documents")
         require(0 < self.fraction <= 1, f"data.fraction is {self.fraction}; it must be above 0 and at most 1.")
         require(
@@ -62,3 +106,16 @@ class DataConfig:
             raise UserError(
                 f"{self.encoding!r} is not a text encoding. Give one such as utf-8, utf-16, cp1252 or gb18030."
             ) from None
+
+
+class FirstReading(DataConfig):
+    """Reads files as format version 1 first did, by their last extension alone, for the runs that were made so."""
+
+    @classmethod
+    def of(cls, config: DataConfig) -> FirstReading:
+        return dataclasses.replace(cls(**vars(config)), quoting="csv")
+
+
+def reader_settings(config: DataConfig) -> dict[str, object]:
+    """What a record says of how its text was read. One without `quoting` is of a `FirstReading`."""
+    return {key: getattr(config, key) for key in READER_KEYS[: -1 if isinstance(config, FirstReading) else None]}

@@ -18,6 +18,7 @@ from etils import epath
 
 from jaxntp.config import Config
 from jaxntp.config.checks import require, require_known_version
+from jaxntp.config.data import MixturePart
 from jaxntp.errors import UserError
 
 FORMAT_VERSION = 1
@@ -28,6 +29,8 @@ _SECTIONS = typing.get_type_hints(Config)
 _TYPES = {
     f"{name}.{key}": hint for name, section in _SECTIONS.items() for key, hint in typing.get_type_hints(section).items()
 }
+_NAMED = ("data.mixture", "data.validation")
+"""Their values are dicts, whose entries are keys too: `data.mixture.code.weight`."""
 RUN_LENGTH = ("train.steps", "train.epochs")
 
 
@@ -94,7 +97,7 @@ def settings_of(document: dict[str, Any], source: str) -> dict[str, Any]:
         raise UserError(f"{source} extends {base!r}, which is not a preset.{_suggest(str(base), preset_names())}")
     values: dict[str, Any] = {}
     for name, section in document.items():
-        if isinstance(section, dict):
+        if isinstance(section, dict) and name not in _NAMED:
             values |= {f"{name}.{key}": value for key, value in section.items()}
         elif name != "extends" and (name not in _SECTIONS or section is not None):
             values[str(name)] = section
@@ -115,12 +118,15 @@ def _parse_override(word: str) -> tuple[str, Any]:
         raise UserError(f"Expected key=value, not {word!r}. Several sources are written data.train=[a.txt,b.txt].")
     if text in ("null", "None"):
         return key, None
-    if _is_list(key) and text.startswith("[") and text.endswith("]"):
+    nests = key.startswith(_NAMED)
+    if (_is_list(key) or nests) and text[:1] + text[-1:] in ("[]", *["{}"] * nests):
         try:
             return key, yaml.load(text, yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError):
-            example = f'{key}=\'["a*.txt", "b.txt"]\''
-            raise UserError(f"{key}={text[:200]} is not a list. Quote each entry: {example}.") from None
+            example = f'{key}=\'["a*.txt", "b.txt"]\'' if text[0] == "[" else """'{a: "a*.txt"}'"""
+            raise UserError(
+                f"{key}={text[:200]} is not a {'list' if text[0] == '[' else 'dict'}. Quote each entry: {example}."
+            ) from None
     return key, text
 
 
@@ -133,18 +139,53 @@ def build_config(*layers: dict[str, Any]) -> Config:
     import pydantic  # here, so that checkpoints and the GPU check work without it
 
     sections: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
-    for key, value in functools.reduce(_overlay, layers).items():
+    for key, value in _folded(functools.reduce(_overlay, layers)).items():
         if key not in _TYPES:
             raise UserError(f"Unknown config key {key!r}.{_suggest_key(key)} docs/config.md lists them all.")
         if _is_list(key):
-            value = list(map(_plain, value if isinstance(value, list | tuple) else [value] * (value is not None)))
+            value = _listed(value)
         name, _, field = key.partition(".")
         try:
             sections[name][field] = pydantic.TypeAdapter(_TYPES[key]).validate_python(_plain(value))
         except pydantic.ValidationError as error:
-            expected = error.errors()[0]["msg"].replace("Input", "It", 1).partition(", unable")[0]
+            first = error.errors()[0]
+            expected = first["msg"].replace("Input", "It", 1).partition(", unable")[0]
+            if key in _NAMED:
+                form = "{name: {sources, weight}}" if key == "data.mixture" else "{name: sources}"
+                place = ".".join(map(str, (key, *first["loc"])))
+                raise UserError(f"{place} is wrong. {expected}. {key} has the form {form}.") from None
             raise UserError(f"{key} cannot be {reprlib.repr(value)}. {expected}.") from None
     return Config(**{name: _SECTIONS[name](**fields) for name, fields in sections.items()})
+
+
+def _folded(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the entries of each dict, which may have been set one by one, inside it."""
+    for key in _NAMED:
+        entries = {name: value for name, value in settings.items() if name.startswith(f"{key}.")}
+        settings = {name: value for name, value in settings.items() if name not in entries}
+        if not isinstance(whole := settings.get(key) or {}, Mapping):
+            continue
+        named = {str(name): value for name, value in whole.items()}
+        for path in sorted(entries, key=len):
+            name, _, field = path.removeprefix(f"{key}.").partition(".")
+            named[name] = _part(named.get(name, {})) | {field: entries[path]} if field else entries[path]
+        settings[key] = {
+            name: _part(value) if key == "data.mixture" else _listed(value)
+            for name, value in named.items()
+            if value is not None
+        }
+    return settings
+
+
+def _part(given: Any) -> dict[str, Any]:
+    """Of a mixture. Its sources alone will do."""
+    fields = vars(given) if isinstance(given, MixturePart) else given
+    fields = fields if isinstance(fields, Mapping) else {"sources": fields}
+    return {**fields, "sources": _listed(fields.get("sources"))}
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(map(_plain, value if isinstance(value, list | tuple) else [value] * (value is not None)))
 
 
 def _plain(value: Any) -> Any:

@@ -21,7 +21,7 @@ HOW_IT_RUNS = (
 
 NormKind = Literal["rms", "layer", "none"]
 NormPlace = Literal["pre", "post"]
-Activation = Literal["swiglu", "gelu", "relu"]
+Activation = Literal["swiglu", "gelu", "gelu_exact", "relu"]
 Positions = Literal["rotary", "learned", "sinusoidal"]
 
 
@@ -54,6 +54,7 @@ class Features:
     cap_embedding: bool = False
     soft_logits: bool = False
     position_logits: bool = False
+    parallel_residual: bool = False
 
     @property
     def gated(self) -> bool:
@@ -190,6 +191,16 @@ class ModelConfig:
     """Give half of each head's width to a trained term of the logits that sees only distance. Unset: the block's."""
     dropout: float = 0.0
     """The share of the embedding's and of each sublayer's outputs that a train step drops."""
+    parallel_residual: bool | None = None
+    """Attention and the feed-forward layer both read the block's input, as in Pythia. Unset: the block's."""
+    rope_share: float = 1.0
+    """The share of each head's channels that RoPE turns, from the first."""
+    rope_stretch: float = 1.0
+    """Llama 3's scaled RoPE: the factor by which long wavelengths are lengthened."""
+    rope_kept_wavelength: float = 2048.0
+    """Wavelengths of up to this many tokens are not stretched."""
+    rope_stretched_wavelength: float = 8192.0
+    """Wavelengths from this one up are fully stretched, and those between the two partly."""
 
     def __post_init__(self) -> None:
         sizes = ("layers", "heads", "width", "vocab_size", "kv_heads", "head_dim", "mlp_width", "max_positions")
@@ -213,13 +224,32 @@ class ModelConfig:
             f"model.heads ({self.heads}) is not a multiple of model.kv_heads ({self.kv_heads}). Change one of them.",
         )
         require(
-            self.features.positions != "rotary" or self.key_width % 2 == 0,
-            f"Rotary positions need heads of even width, and these have {self.key_width}. "
-            "Change model.width, model.heads or model.head_dim.",
+            not self.features.parallel_residual
+            or (self.features.norm_place == "pre" and not self.features.convex_residual),
+            "model.parallel_residual needs model.norm_place=pre and model.convex_residual=false. Change one of them.",
+        )
+        self._check_positions()
+
+    def _check_positions(self) -> None:
+        rotary = self.features.positions == "rotary"
+        require_positive("model", self, "rope_stretch", "rope_kept_wavelength", "rope_stretched_wavelength")
+        require(0 < self.rope_share <= 1, f"model.rope_share is {self.rope_share}; it must be above 0 and at most 1.")
+        require(
+            rotary or self.rope_share == self.rope_stretch == 1,
+            "model.rope_share and model.rope_stretch need model.positions=rotary. Leave them out, or set that.",
         )
         require(
-            not self.features.position_logits or (self.features.positions == "rotary" and self.key_width % 4 == 0),
-            "model.position_logits needs rotary positions, and heads whose width is a multiple of 4. "
+            self.rope_kept_wavelength < self.rope_stretched_wavelength,
+            "model.rope_kept_wavelength must be below model.rope_stretched_wavelength. Change one of them.",
+        )
+        require(
+            not rotary or (self.turned_width % 2 == 0 and self.turned_width > 0),
+            f"Rotary positions need heads of even width, and these have {self.turned_width} channels to turn. "
+            "Change model.width, model.heads, model.head_dim or model.rope_share.",
+        )
+        require(
+            not self.features.position_logits or (rotary and self.key_width % 4 == 0 and self.rope_share == 1),
+            "model.position_logits needs rotary positions on whole heads, whose width is a multiple of 4. "
             "Change those, or set model.position_logits=false.",
         )
 
@@ -254,6 +284,11 @@ class ModelConfig:
     @property
     def key_width(self) -> int:
         return self.head_dim or self.width // self.heads
+
+    @property
+    def turned_width(self) -> int:
+        """Rounded down, as transformers does."""
+        return int(self.key_width * self.rope_share)
 
     @property
     def content_width(self) -> int:

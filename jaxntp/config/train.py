@@ -72,6 +72,8 @@ class TrainConfig:
     """What follows the warm-up. `wsd` is flat and then falls linearly, so a finished run can be given more steps."""
     decay_share: float = 0.7
     """The share of the steps over which `wsd` falls."""
+    wandb: str | None = None
+    """A Weights & Biases `PROJECT` or `ENTITY/PROJECT` that gets what TensorBoard does. Needs the extra `wandb`."""
 
     def __post_init__(self) -> None:
         positive = ("steps", "epochs", "batch_size", "microbatch_size", "learning_rate", "eps", "clip_norm")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxntp.batch import Batch
+from jaxntp.data.mixing import Mixture
 from jaxntp.data.rows import Rows
-from jaxntp.data.shuffling import shuffled
 from jaxntp.root_logger import root_logger_kept
 
 _STEPS = 2**40
@@ -17,7 +17,7 @@ _READ_AHEAD = 4
 
 
 def training_batches(
-    rows: Rows, *, batch_size: int, seed: int, limit: int | None = None, part: slice = slice(None)
+    rows: Rows | Mixture, *, batch_size: int, seed: int, limit: int | None = None, part: slice = slice(None)
 ) -> Callable[[int], Batch]:
     """From a step, counted from 0, to the rows `part` of that step's global batch. Only those are read.
 
@@ -27,12 +27,10 @@ def training_batches(
     with root_logger_kept():
         import grain
 
-    offsets = np.arange(batch_size)[part]
+    offsets, mixture = np.arange(batch_size)[part], rows if isinstance(rows, Mixture) else Mixture([rows], [1])
 
     def read(step: int) -> Batch:
-        places = step * batch_size + offsets
-        chosen = shuffled(places, count=len(rows), seed=seed)
-        return rows.take(chosen if limit is None else np.where(places < limit, chosen, -1))
+        return mixture.take(step * batch_size + offsets, seed=seed, limit=limit)
 
     ahead: Iterator[Batch] | None = None
     expected: int | None = None

@@ -12,18 +12,21 @@ from typing import Any
 
 from etils import epath
 
-from jaxntp.config.data import READER_KEYS, DataConfig
+from jaxntp.config.data import DataConfig, reader_settings
 from jaxntp.data.digests import digest_of
-from jaxntp.data.readers.sources import STANDARD_LIBRARY, absolute
+from jaxntp.data.readers.finding import absolute
+from jaxntp.data.readers.sources import STANDARD_LIBRARY
 from jaxntp.data.readers.strings import Strings, spooled
 from jaxntp.data.splits import split
 from jaxntp.data.statistics import describe_documents, describe_packings
-from jaxntp.data.store.format import ARRAY_FILES, FORMAT_VERSION, MANIFEST, Store
+from jaxntp.data.store.cache import copy_store
+from jaxntp.data.store.format import FORMAT_VERSION, Documents, Store
+from jaxntp.data.store.pooling import by_part, open_pool
 from jaxntp.data.store.preparing import open_store, prepared_store
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.data.tokenizers.training import check_vocabulary
-from jaxntp.data.writes import copy_file, write_file
+from jaxntp.data.writes import write_file
 from jaxntp.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -40,10 +43,10 @@ class Corpus:
         self, config: DataConfig, tokenizer: Tokenizer, store: Store, test_store: Store | None, *, from_strings: bool
     ) -> None:
         self.tokenizer, self.from_strings = tokenizer, from_strings
-        self._config = absolute_sources(config)
+        self.config = absolute_sources(config)
         self._stores = {"train": store} | ({"test": test_store} if test_store else {})
         self.train_store, self.test_store = store, test_store or store
-        self._splits = split(store, test_store, tokenizer, config, text_name(config.train, from_strings))
+        self._splits = split(store, test_store, tokenizer, config, text_name(config.training_sources, from_strings))
         self.train, self.test = self._splits.train, self._splits.test
         self.fingerprint = digest_of([store.fingerprint, test_store.fingerprint]) if test_store else store.fingerprint
         if self._splits.overlap:
@@ -55,16 +58,25 @@ class Corpus:
         if self._splits.tokenizer_origin == "saw_test":
             _log.warning("data.train and data.test overlap in the documents that the tokenizer was trained on")
 
+    def parts(self, split: str) -> dict[str, Documents]:
+        """The `train` or `test` documents of each part of a mixture. The text of data.test belongs to none."""
+        if not self.config.mixture or (split == "test" and self.config.test):
+            return {}
+        return by_part(self.train_store, getattr(self, split))
+
     def record(self) -> dict[str, Any]:
         """What `data.json` holds. A split is named by its range of content hashes, so this stays small."""
-        config, tokenizer = self._config, self.tokenizer
+        config, tokenizer = self.config, self.tokenizer
         return {
             "format_version": FORMAT_VERSION,
-            "sources": {"train": list(config.train), "test": list(config.test)},
+            "sources": {"train": list(config.training_sources), "test": list(config.test)},
             "from_strings": self.from_strings,
-            "reader": {key: getattr(config, key) for key in READER_KEYS},
+            "reader": reader_settings(config),
             "fingerprint": self.fingerprint,
-            "stores": {name: {key: store.manifest[key] for key in _STORE_KEYS} for name, store in self._stores.items()},
+            "stores": {
+                name: {key: store.manifest[key] for key in _STORE_KEYS if key in store.manifest}
+                for name, store in self._stores.items()
+            },
             "tokenizer": {
                 "kind": tokenizer.kind,
                 "vocab_size": tokenizer.vocab_size,
@@ -84,14 +96,12 @@ class Corpus:
         """Write the tokenizer, the tokens if no source holds the training text, and last `data.json`."""
         folder = epath.Path(run_folder)
         self.tokenizer.save(folder)
-        if not self._config.train:
-            self.tokenizer.save(folder / TOKENS_FOLDER)
-            for name in (*ARRAY_FILES, MANIFEST):
-                copy_file(self.train_store.folder / name, folder / TOKENS_FOLDER / name)
+        if not self.config.training_sources:
+            copy_store(self.train_store, self.tokenizer, folder / TOKENS_FOLDER)
         write_file(folder / RECORD_FILE, json.dumps(self.record(), indent=2).encode() + b"\n")
 
 
-_STORE_KEYS = ("fingerprint", "text_fingerprint", "documents", "tokens", "left_out", "files_digest", "reader")
+_STORE_KEYS = ("fingerprint", "text_fingerprint", "documents", "tokens", "left_out", "files_digest", "reader", "parts")
 
 
 def text_name(sources: Sequence[str], from_strings: bool) -> str:
@@ -104,10 +114,9 @@ def training_text(
     """`config.train`, or the strings that stand in for it."""
     if documents is None:
         return contextlib.nullcontext(config.train)
-    if config.train:
-        raise UserError(
-            f"Both `documents` and data.train ({', '.join(config.train)}) give the training text. Leave one out."
-        )
+    if config.training_sources:
+        key = "data.mixture" if config.mixture else f"data.train ({', '.join(config.train)})"
+        raise UserError(f"Both `documents` and {key} give the training text. Leave one out.")
     return spooled(documents)
 
 
@@ -117,7 +126,14 @@ def absolute_sources(config: DataConfig) -> DataConfig:
     if tokenizer and tokenizer != "bytes" and Path(tokenizer).expanduser().exists():
         tokenizer = absolute(tokenizer)
     train, test = tuple(map(absolute, config.train)), tuple(map(absolute, config.test))
-    return dataclasses.replace(config, train=train, test=test, tokenizer=tokenizer)
+    mixture = {
+        name: dataclasses.replace(part, sources=tuple(map(absolute, part.sources)))
+        for name, part in config.mixture.items()
+    }
+    validation = {name: tuple(map(absolute, sources)) for name, sources in config.validation.items()}
+    return dataclasses.replace(
+        config, train=train, test=test, tokenizer=tokenizer, mixture=mixture, validation=validation
+    )
 
 
 def open_corpus(
@@ -136,9 +152,13 @@ def open_corpus(
     if tokenizer is None and config.tokenizer is not None:
         tokenizer = load_tokenizer(config.tokenizer)
     with training_text(config, documents) as text:
-        store = open_store(text, config, tokenizer or vocab_size)
+        asked = tokenizer or vocab_size
+        store = open_pool(config, asked) if config.mixture else open_store(text, config, asked)
     # A bare copy of a tokenizer that was trained here still must not be given its own documents to train on.
     if tokenizer is None or (tokenizer.fit is None and prepared_store(config.train)):
         tokenizer = store.tokenizer
+    if config.mixture and tokenizer.fit is None:
+        stores = filter(None, (prepared_store(part.sources) for part in config.mixture.values()))
+        tokenizer = next((each.tokenizer for each in stores if each.tokenizer.fit), tokenizer)
     test_store = open_store(config.test, config, tokenizer) if config.test else None
     return Corpus(config, tokenizer, store, test_store, from_strings=documents is not None)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from pathlib import Path
 from typing import Any
 
+from jaxntp.data.places import Place, Stamp, in_bucket, stamp
 from jaxntp.data.writes import write_file
 from jaxntp.machine import cache_folder
 
@@ -19,15 +19,15 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def file_digest(path: Path) -> str:
-    """SHA-256 of the content. A large file is read again only once the file system says that it has changed."""
-    status = path.stat()
+def file_digest(path: Place, known: Stamp | None = None) -> str:
+    """SHA-256 of the content. A file that is large or far is read again only once its stamp has changed."""
+    size, version = known or stamp(path)
     note = None
-    if status.st_size > _REMEMBER_ABOVE:
-        identity = [os.fspath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    if size > _REMEMBER_ABOVE or in_bucket(path):
+        identity = [os.fspath(path), size, version]
         note = cache_folder() / "digests" / digest_of(identity)
-        if note.exists() and len(known := note.read_bytes()) == 64:
-            return known.decode()
+        if note.exists() and len(noted := note.read_bytes()) == 64:
+            return noted.decode()
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     if note is not None:

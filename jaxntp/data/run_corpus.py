@@ -6,32 +6,23 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from jaxntp.config.data import READER_KEYS, DataConfig
+from jaxntp.config.data import DataConfig, FirstReading
 from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, text_name, training_text
-from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.readers.sources import MissingSource
+from jaxntp.data.digests import digest_of
+from jaxntp.data.readers.finding import MissingSource
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.splits import split
-from jaxntp.data.store.format import (
-    ARRAY_FILES,
-    MANIFEST,
-    DamagedStore,
-    Documents,
-    Store,
-    among,
-    holds_store,
-    read_versioned,
-)
-from jaxntp.data.store.preparing import cache_entry, cached_store, open_store, store_key
+from jaxntp.data.store.cache import cache_entry, fetched, store_key
+from jaxntp.data.store.format import Documents, Store, among, read_versioned
+from jaxntp.data.store.pooling import open_pool
+from jaxntp.data.store.preparing import open_store, prepared_store
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
-from jaxntp.data.writes import copy_file
 from jaxntp.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -54,9 +45,9 @@ def reopen_corpus(
     record, tokenizer = read_versioned(run / RECORD_FILE), load_tokenizer(run)
     if tokenizer.fingerprint != record["tokenizer"]["fingerprint"]:
         raise UserError(f"The tokenizer in {run} is not the one that the run was trained with. Restore it from a copy.")
-    config = dataclasses.replace(config, train=tuple(sources) or config.train)
+    config = dataclasses.replace(config, train=tuple(sources), mixture={}) if sources else config
     with training_text(config, documents) as text:
-        train = _found_store(run, record, "train", text, config, tokenizer)
+        train = _found_store(run, record, "train", text or config.training_sources, config, tokenizer)
     test = None
     if "test" in record["stores"]:
         test = _found_store(run, record, "test", config.test, config, tokenizer)
@@ -84,17 +75,20 @@ def _found_store(
         f"{run} needs its {name} data: the {wanted['documents']:,} documents with fingerprint "
         f"{wanted['fingerprint'][:12]} that were in {text_name(recorded, from_strings)}."
     )
-    # A corpus that was prepared beforehand was read with settings of its own, which the run's config does not have.
-    unchanged = [key for key in READER_KEYS if getattr(config, key) == record["reader"][key]]
-    config = dataclasses.replace(config, **{key: wanted.get("reader", record["reader"])[key] for key in unchanged})
+    config, pooled = _as_first_read(config, record, name), name == "train" and bool(config.mixture)
     try:
-        store = open_store(places, config, tokenizer) if places else _kept_store(run, wanted, tokenizer)
+        if pooled:
+            store = open_pool(config, tokenizer)
+        else:
+            store = open_store(places, config, tokenizer) if places else _kept_store(run, wanted, tokenizer)
     except MissingSource as error:
         unmoved = not isinstance(places, Strings) and list(places) == recorded
         if unmoved and (at_hand := _store_at_hand(record, name, tokenizer)):
             return at_hand
         raise UserError(f"{needs} {str(error).removesuffix(' Check the path.')} {remedy}") from None
-    if any(store.manifest[key] != wanted[key] for key in ("fingerprint", "text_fingerprint")):
+    if any(store.manifest[key] != wanted[key] for key in ("fingerprint", "text_fingerprint")) or (
+        pooled and _fingerprints(store.manifest) != _fingerprints(wanted)
+    ):
         place = "`documents`" if isinstance(places, Strings) else ", ".join(places) or store.folder
         raise UserError(
             f"{needs} {place} now holds a different corpus: "
@@ -103,25 +97,22 @@ def _found_store(
     return store
 
 
+def _fingerprints(store: dict[str, Any]) -> dict[str, str]:
+    return {name: part["fingerprint"] for name, part in store.get("parts", {}).items()}
+
+
+def _as_first_read(config: DataConfig, record: dict[str, Any], name: str) -> DataConfig:
+    """A corpus that was prepared beforehand was read with settings of its own, which the run's config does not have."""
+    reader = record["stores"][name].get("reader", record["reader"])
+    unchanged = [key for key in reader if getattr(config, key) == record["reader"].get(key, "auto")]
+    config = dataclasses.replace(config, **{key: reader[key] for key in unchanged})
+    return config if "quoting" in reader else FirstReading.of(config)
+
+
 def _kept_store(run: epath.Path, wanted: dict[str, Any], tokenizer: Tokenizer) -> Store:
-    """The tokens that the run holds. They go through the cache since an object store cannot be mapped."""
-    kept = run / TOKENS_FOLDER
-
-    def fetch(folder: Path) -> dict[str, Any]:
-        if not (kept / MANIFEST).exists():
-            raise MissingSource(f"{kept}, which held its tokens, is gone.")
-        manifest = read_versioned(kept / MANIFEST)
-        for name in ARRAY_FILES:
-            if not (kept / name).exists():
-                raise MissingSource(f"{kept / name} is gone.")
-            copy_file(kept / name, folder / name)
-            if file_digest(folder / name) != manifest["files"][name]:
-                raise MissingSource(f"{kept / name} is damaged.")
-        tokenizer.save(folder)
-        return manifest
-
+    """The tokens that the run holds."""
     key = ["kept by a run", wanted["fingerprint"], wanted["files_digest"], tokenizer.fingerprint]
-    return cached_store(digest_of(key), fetch)
+    return fetched(digest_of(key), run / TOKENS_FOLDER, lambda: tokenizer)
 
 
 def documents_to_score(
@@ -147,7 +138,7 @@ def documents_to_score(
     _log.info("%s is the corpus that this run was trained on, so its test split is scored", name)
     if "test" not in record["stores"]:
         return split(store, None, tokenizer, config, name).test
-    as_trained = dataclasses.replace(config, **{key: record["reader"][key] for key in READER_KEYS})
+    as_trained = dataclasses.replace(config, **record["reader"])
     return _found_store(run, record, "test", config.test, as_trained, tokenizer).documents
 
 
@@ -170,10 +161,9 @@ def trained_on(run: epath.Path, hashes: np.ndarray, text_fingerprint: str, split
 def trained_on_files(run: epath.Path, store: Store) -> bool:
     """Whether the run is known to have trained on the store's files cut into other documents, which hashes miss."""
     trained = _trained_store(run)
-    if trained is None or trained.text_fingerprint == store.text_fingerprint:
+    if trained is None or trained.manifest["reader"]["field"] != store.manifest["reader"]["field"]:
         return False
-    same_field = trained.manifest["reader"]["field"] == store.manifest["reader"]["field"]
-    return same_field and trained.manifest.get("content_digest", "") == store.manifest.get("content_digest")
+    return any(store.cuts_otherwise(each.get("content_digest"), each["text_fingerprint"]) for each in trained.texts)
 
 
 def trained_documents(run: epath.Path) -> Documents | None:
@@ -202,8 +192,8 @@ def _trained_store(run: epath.Path) -> Store | None:
 def _store_at_hand(record: dict[str, Any], name: str, tokenizer: Tokenizer) -> Store | None:
     """The run's `train` or `test` store, if the cache has it or it was a prepared corpus that is still there."""
     wanted = record["stores"][name]
-    for folder in (cache_entry(store_key(wanted["files_digest"], tokenizer)), *map(Path, record["sources"][name][:1])):
-        with contextlib.suppress(DamagedStore):
-            if holds_store(folder) and (store := Store(folder)).fingerprint == wanted["fingerprint"]:
+    for folder in (str(cache_entry(store_key(wanted["files_digest"], tokenizer))), *record["sources"][name][:1]):
+        with contextlib.suppress(UserError, OSError):
+            if (store := prepared_store([folder])) and store.fingerprint == wanted["fingerprint"]:
                 return store
     return None

@@ -33,7 +33,7 @@ def shuffled(places: np.ndarray, *, count: int, seed: int) -> np.ndarray:
     )
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=128)
 def _stretch(count: int, key: int, index: int) -> np.ndarray:
     half = -(-max(math.ceil(math.log2(count - 1)), _LEAST_BITS) // 2)
     encipher = functools.partial(_simon, keys=_round_keys(key), half=half)

@@ -38,7 +38,8 @@ def split(store: Store, test_store: Store | None, tokenizer: Tokenizer, config: 
     def count_below(content_hash: int, side: Literal["left", "right"] = "left") -> int:
         return int(np.searchsorted(documents.hashes, np.uint64(content_hash), side))
 
-    fit = tokenizer.fit if tokenizer.fit and tokenizer.fit.text_fingerprint == store.text_fingerprint else None
+    texts = [each["text_fingerprint"] for each in store.texts]
+    fit = tokenizer.fit if tokenizer.fit and tokenizer.fit.text_fingerprint in texts else None
     end = count_below(fit.first_hash) if fit else len(documents)
     fitted, overlap = documents.select(slice(end, None)), 0
     first_trained = int(config.test_share * HASHES)
@@ -78,15 +79,9 @@ def split(store: Store, test_store: Store | None, tokenizer: Tokenizer, config: 
     origin: Origin = "not_fitted" if isinstance(tokenizer, ByteTokenizer) else "unknown"
     if fit:
         origin = "saw_test" if test_store and test_store.holds(fitted).any() else "held_out"
-    if tokenizer.fit and (seen := tokenizer.fit.content_digest):
-        # The same files, cut into other documents: hashes no longer tell which of them the tokenizer saw.
-        for part, verdict in ((test_store, "saw_test"), (store, "saw_train")):
-            if (
-                part
-                and part.manifest.get("content_digest") == seen
-                and part.text_fingerprint != tokenizer.fit.text_fingerprint
-            ):
-                origin = cast(Origin, verdict)
+    for part, verdict in ((test_store, "saw_test"), (store, "saw_train")):
+        if part and tokenizer.fit and part.cuts_otherwise(tokenizer.fit.content_digest, tokenizer.fit.text_fingerprint):
+            origin = cast(Origin, verdict)
     train, test = (part.select(slice(config.max_documents)) for part in (train, test))
     kept = math.ceil(fractions.Fraction(str(config.fraction)) * len(train))
     return Splits(train.select(slice(kept)), test, fitted, overlap, origin)

@@ -6,12 +6,13 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 from etils import epath
 
+from jaxntp.data.places import in_bucket
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
 
@@ -48,7 +49,7 @@ def writing(place: epath.PathLike) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: epath.Path | Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is complete, as every write to an object store does."""
-    draft = path if "://" in os.fspath(path) else path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft = path if in_bucket(path) else path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -66,7 +67,11 @@ def write_file(path: epath.Path | Path, content: bytes) -> None:
         file.write(content)
 
 
-def copy_file(source: epath.Path | Path, target: epath.Path | Path) -> None:
+def copy_file(
+    source: epath.Path | Path, target: epath.Path | Path, advance: Callable[[int], None] | None = None
+) -> None:
     with source.open("rb") as original, replacing(target) as copy:
         while block := original.read(2**24):
             copy.write(block)
+            if advance is not None:
+                advance(len(block))

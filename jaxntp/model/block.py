@@ -42,6 +42,7 @@ class Context(NamedTuple):
 _ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "swiglu": lambda up, gate: jax.nn.silu(gate) * up,
     "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
     "relu": jax.nn.relu,
 }
 _READERS = {"attention": ("query", "key", "value"), "mlp": ("up", "gate")}
@@ -240,9 +241,11 @@ class Block(nn.Module):
             return Norm(self.config, name=f"{name}_post_norm")(x) if features.norm_place == "post" else x
 
         update, found = attention(entering("attention", x), context)
-        x = added("attention", x, update)
-        read = Shift("channels", 0.25, name="mlp_shift")(x, context.positions) if features.mlp_shift else x
-        return added("mlp", x, mlp(entering("mlp", read))), found
+        attended = added("attention", x, update)
+        read = x if features.parallel_residual else attended
+        if features.mlp_shift:
+            read = Shift("channels", 0.25, name="mlp_shift")(read, context.positions)
+        return added("mlp", attended, mlp(entering("mlp", read))), found
 
 
 def fold_norms(weights: dict[str, Any]) -> dict[str, Any]:

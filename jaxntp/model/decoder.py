@@ -122,7 +122,7 @@ def embed(params: Params, config: ModelConfig, ids: Ids, positions: Ids) -> Stre
 
 
 def rotation_for(config: ModelConfig, positions: Ids) -> Rotation | None:
-    return rotation(positions, config.key_width, config.rope_base) if config.features.positions == "rotary" else None
+    return rotation(positions, config) if config.features.positions == "rotary" else None
 
 
 def output_path(config: ModelConfig) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,11 @@ from jaxntp.model.decoder import Params, param_axes, param_shapes
 from jaxntp.model.huggingface_config import model_type
 
 Shape = tuple[int, ...]
-_HEAD = "lm_head.weight"
+_HEAD, _NEOX_HEAD = "lm_head.weight", "embed_out.weight"
 _OUTPUT_BIAS = "model.layers.{}.self_attn.o_proj.bias"
 """Llama's `attention_bias` brings this with the other three. We read and write it only as zero."""
+_QKV = "layers/attention/query layers/attention/key layers/attention/value"
+_QKV_BIAS = "layers/attention/query_bias layers/attention/key_bias layers/attention/value_bias"
 
 
 class _Layout(NamedTuple):
@@ -28,6 +30,8 @@ class _Layout(NamedTuple):
     """Whether a layer's matrices are stored as (outputs, inputs)."""
     tensors: dict[str, str]
     """The weights that each tensor holds, side by side along its last axis. `{}` is the layer."""
+    by_head: bool = False
+    """Whether they take turns, a head at a time."""
 
 
 _LAYOUTS = {
@@ -44,6 +48,8 @@ _LAYOUTS = {
             "model.layers.{}.self_attn.v_proj.weight": "layers/attention/value",
             "model.layers.{}.self_attn.v_proj.bias": "layers/attention/value_bias",
             "model.layers.{}.self_attn.o_proj.weight": "layers/attention/output",
+            "model.layers.{}.self_attn.q_norm.weight": "layers/attention/query_norm/gain",
+            "model.layers.{}.self_attn.k_norm.weight": "layers/attention/key_norm/gain",
             "model.layers.{}.post_attention_layernorm.weight": "layers/mlp_norm/gain",
             "model.layers.{}.mlp.gate_proj.weight": "layers/mlp/gate",
             "model.layers.{}.mlp.up_proj.weight": "layers/mlp/up",
@@ -60,10 +66,8 @@ _LAYOUTS = {
             "transformer.wpe.weight": "embed/positions",
             "transformer.h.{}.ln_1.weight": "layers/attention_norm/gain",
             "transformer.h.{}.ln_1.bias": "layers/attention_norm/bias",
-            "transformer.h.{}.attn.c_attn.weight": "layers/attention/query layers/attention/key layers/attention/value",
-            "transformer.h.{}.attn.c_attn.bias": (
-                "layers/attention/query_bias layers/attention/key_bias layers/attention/value_bias"
-            ),
+            "transformer.h.{}.attn.c_attn.weight": _QKV,
+            "transformer.h.{}.attn.c_attn.bias": _QKV_BIAS,
             "transformer.h.{}.attn.c_proj.weight": "layers/attention/output",
             "transformer.h.{}.attn.c_proj.bias": "layers/attention/output_bias",
             "transformer.h.{}.ln_2.weight": "layers/mlp_norm/gain",
@@ -77,8 +81,32 @@ _LAYOUTS = {
             _HEAD: "head/output",
         },
     ),
+    "gpt_neox": _Layout(
+        prefix="gpt_neox.",
+        transposed=True,
+        by_head=True,
+        tensors={
+            "gpt_neox.embed_in.weight": "embed/tokens",
+            "gpt_neox.layers.{}.input_layernorm.weight": "layers/attention_norm/gain",
+            "gpt_neox.layers.{}.input_layernorm.bias": "layers/attention_norm/bias",
+            "gpt_neox.layers.{}.attention.query_key_value.weight": _QKV,
+            "gpt_neox.layers.{}.attention.query_key_value.bias": _QKV_BIAS,
+            "gpt_neox.layers.{}.attention.dense.weight": "layers/attention/output",
+            "gpt_neox.layers.{}.attention.dense.bias": "layers/attention/output_bias",
+            "gpt_neox.layers.{}.post_attention_layernorm.weight": "layers/mlp_norm/gain",
+            "gpt_neox.layers.{}.post_attention_layernorm.bias": "layers/mlp_norm/bias",
+            "gpt_neox.layers.{}.mlp.dense_h_to_4h.weight": "layers/mlp/up",
+            "gpt_neox.layers.{}.mlp.dense_h_to_4h.bias": "layers/mlp/up_bias",
+            "gpt_neox.layers.{}.mlp.dense_4h_to_h.weight": "layers/mlp/down",
+            "gpt_neox.layers.{}.mlp.dense_4h_to_h.bias": "layers/mlp/down_bias",
+            "gpt_neox.final_layer_norm.weight": "head/norm/gain",
+            "gpt_neox.final_layer_norm.bias": "head/norm/bias",
+            _NEOX_HEAD: "head/output",
+        },
+    ),
 }
-_BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")
+_LAYOUTS["qwen3"] = _LAYOUTS["llama"]
+_BUFFER = re.compile(r"\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
 """Causal masks and RoPE frequencies, which old releases saved and transformers computes afresh."""
 
 
@@ -91,6 +119,17 @@ class _Tensors(NamedTuple):
     flat: Shape
     """The shape of one layer's part of one weight, with its heads side by side."""
     transposed: bool
+    turns: int
+    """How many times the weights follow each other along the last axis."""
+
+    def joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        pieces = [part.reshape(*self.flat[:-1], self.turns, -1) for part in parts]
+        tensor = np.concatenate(pieces, axis=-1).reshape(*self.flat[:-1], -1)
+        return np.ascontiguousarray(tensor.T if self.transposed else tensor)
+
+    def parted(self, tensor: np.ndarray) -> list[np.ndarray]:
+        pieces = (tensor.T if self.transposed else tensor).reshape(*self.flat[:-1], self.turns, -1)
+        return [part.reshape(self.flat) for part in np.split(pieces, len(self.weights), axis=-1)]
 
     @property
     def shape(self) -> Shape:
@@ -107,37 +146,37 @@ def _rows(config: ModelConfig) -> Iterator[_Tensors]:
             continue
         sizes = dict(zip(axes[weights[0]], shapes[weights[0]].shape, strict=True))
         flat = tuple(
-            size * sizes["head_dim"] if axis == "heads" else size
+            size * sizes.get("heads", 1) if axis == "head_dim" else size
             for axis, size in sizes.items()
-            if axis not in ("layers", "head_dim")
+            if axis not in ("layers", "heads")
         )
         names = [name.format(layer) for layer in range(config.layers if in_layer else 1)]
-        yield _Tensors(names, weights, flat, layout.transposed and in_layer)
+        turns = config.heads if layout.by_head and len(weights) > 1 else 1
+        yield _Tensors(names, weights, flat, layout.transposed and in_layer, turns)
 
 
 def to_tensors(params: Params, config: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
     """Each tensor of the checkpoint with its name."""
     flat = flatten_dict(params, sep="/")
-    if model_type(config) == "gpt2":
-        flat, config = _as_plain_gpt2(flat, config)
+    if model_type(config) in ("gpt2", "gpt_neox"):
+        flat, config = _with_whole_heads(flat, config)
     elif config.features.qkv_bias:
         yield from ((_OUTPUT_BIAS.format(layer), np.zeros(config.width, np.float32)) for layer in range(config.layers))
     for row in _rows(config):
         stacks = [np.asarray(flat[weight]).reshape(len(row.names), *row.flat) for weight in row.weights]
         for layer, name in enumerate(row.names):
-            tensor = np.concatenate([stack[layer] for stack in stacks], axis=-1)
-            yield name, np.ascontiguousarray(tensor.T if row.transposed else tensor)
+            yield name, row.joined([stack[layer] for stack in stacks])
 
 
-def _as_plain_gpt2(flat: Params, config: ModelConfig) -> tuple[Params, ModelConfig]:
-    """The same function with a key, a value and three biases for every head, as transformers' GPT-2 has."""
-    flat = dict(flat)
+def _with_whole_heads(flat: Params, config: ModelConfig) -> tuple[Params, ModelConfig]:
+    """The same function with a key, a value and three biases for every head, as GPT-2 and GPT-NeoX have."""
+    flat = {"layers/attention/output_bias": np.zeros((config.layers, config.width), np.float32), **flat}
     for name in ("query", "key", "value"):
         matrix = np.asarray(flat[f"layers/attention/{name}"])
         bias = flat.get(f"layers/attention/{name}_bias", np.zeros_like(matrix[:, 0]))
         for suffix, weight in (("", matrix), ("_bias", np.asarray(bias))):
             flat[f"layers/attention/{name}{suffix}"] = weight.repeat(config.heads // weight.shape[-2], axis=-2)
-    return flat, dataclasses.replace(config, kv_heads=config.heads, qkv_bias=True)
+    return flat, dataclasses.replace(config, kv_heads=config.heads, qkv_bias=True, output_bias=True)
 
 
 def from_tensors(
@@ -148,6 +187,11 @@ def from_tensors(
     prefix, rows = _LAYOUTS[model_type(config)].prefix, list(_rows(config))
     if not any(name.startswith(prefix) for name in stored):
         rows = [row._replace(names=[name.removeprefix(prefix) for name in row.names]) for row in rows]
+    head = _NEOX_HEAD if _NEOX_HEAD in stored else _HEAD
+    if not config.tied:
+        rows[-1] = rows[-1]._replace(names=[head])
+    elif head in stored and rows[0].names[0] not in stored:  # safetensors keeps one name of a shared tensor
+        rows[0] = rows[0]._replace(names=[head])
     expected = {name: row.shape for row in rows for name in row.names}
     ignored = {name for name in stored if _BUFFER.search(name)}
     for name in sorted(name for name in stored if name.endswith("o_proj.bias")):
@@ -156,19 +200,18 @@ def from_tensors(
             f"{name} (attention_bias) is not zero, and jaxntp does not implement that bias. Use a model without it.",
         )
         ignored.add(name)
-    if config.tied and _HEAD in stored:
-        ignored.add(_HEAD)
+    if config.tied and head in stored and head not in expected:
+        ignored.add(head)
     _require_same_tensors(expected, {name: shape for name, shape in stored.items() if name not in ignored})
     require(
-        _HEAD not in ignored or np.array_equal(read(_HEAD), read(rows[0].names[0])),
-        f"tie_word_embeddings is true, but {_HEAD} differs from the embedding. Set it to false in config.json.",
+        head not in ignored or np.array_equal(read(head), read(rows[0].names[0])),
+        f"tie_word_embeddings is true, but {head} differs from the embedding. Set it to false in config.json.",
     )
     shapes = flatten_dict(param_shapes(config), sep="/")
     for row in rows:
         stacks = np.empty((len(row.weights), len(row.names), *row.flat), np.float32)
         for layer, name in enumerate(row.names):
-            tensor = read(name).T if row.transposed else read(name)
-            for stack, part in zip(stacks, np.split(tensor, len(row.weights), axis=-1), strict=True):
+            for stack, part in zip(stacks, row.parted(read(name)), strict=True):
                 stack[layer] = part
         for weight, stack in zip(row.weights, stacks, strict=True):
             yield weight, stack.reshape(shapes[weight].shape)

@@ -37,7 +37,8 @@ def export(model: LanguageModel, out: epath.PathLike) -> Path:
     """Write the config, float32 weights and tokenizer of a model that transformers has into a new or empty folder."""
     path, tokenizer = free_folder(out), model.tokenizer
     settings = to_settings(model.config, model.context)
-    settings |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    ends = [tokenizer.eos_id, *tokenizer.stops] if tokenizer.stops else tokenizer.eos_id
+    settings |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": ends}
     try:
         with _all_or_nothing(path) as folder:
             write_tokenizer(tokenizer, folder, model.config.max_positions or model.context)

@@ -32,6 +32,8 @@ MAY_CHANGE = (
     "train.save_minutes",
     "train.keep_checkpoints",
     "train.log_every",
+    "train.wandb",
+    "data.validation",
 )
 """Keys that change how a run is computed or recorded, but not what it computes."""
 

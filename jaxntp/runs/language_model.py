@@ -72,7 +72,8 @@ class LanguageModel:
             top_k=top_k,
             seed=seed,
         )
-        return tokenizer.decode([*ids, *itertools.takewhile(lambda token: token != tokenizer.eos_id, drawn)])
+        ends = {tokenizer.eos_id, *tokenizer.stops}
+        return tokenizer.decode([*ids, *itertools.takewhile(lambda token: token not in ends, drawn)])
 
     def run_config(self) -> Config:
         """The config of its run. A model from elsewhere gets the defaults, at rows of up to 512 tokens."""

@@ -6,9 +6,10 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,17 @@ def read_metrics(folder: epath.Path) -> Iterator[dict[str, Any]]:
             raise UserError(f"{folder / NAME} is damaged ({error}). Restore it from a copy.") from None
 
 
+def scored(row: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """Each text that an evaluation scored, with the keys of its loss and its tokens. A summary has them too."""
+    found = {}
+    for key in row:
+        if match := re.fullmatch(r"(eval/)?test_loss_of_(.+)", key):
+            found[f"test ({match[2]})"] = key, key.replace("_loss_", "_tokens_", 1)
+        elif (match := re.fullmatch(r"(eval/)?([^/]+)_loss", key)) and (tokens := f"{key[:-4]}tokens") in row:
+            found[match[2]] = key, tokens
+    return found
+
+
 class MetricsLog:
     """Continues after `step`, dropping the rows of later steps, which are about to be taken again.
 
@@ -41,6 +53,8 @@ class MetricsLog:
 
     def __init__(self, folder: epath.Path, step: int, log_every: int) -> None:
         self._folder, self._log_every = folder, log_every
+        self.followers: list[Callable[[int, dict[str, float]], None]] = []
+        """Each is given the step and the values of every point that TensorBoard gets."""
         self._resources = contextlib.ExitStack()
         remote = is_remote(folder)
         self._local = Path(self._resources.enter_context(tempfile.TemporaryDirectory()) if remote else folder)
@@ -67,15 +81,20 @@ class MetricsLog:
         step = row["step"]
         if step % self._log_every and "eval/test_loss" not in row:
             return
-        event = Event(wall_time=time.time(), step=step)
+        point = {}
         for name, value in (row | {"train/tokens_per_second": tokens_per_second}).items():
             if isinstance(value, list):
                 for layer, entry in enumerate(value if name.startswith("norms/") else (), 1):
-                    event.summary.value.add(tag=f"{name}/layer_{layer}", simple_value=entry)
+                    point[f"{name}/layer_{layer}"] = entry
             elif name != "step" and value is not None:
-                event.summary.value.add(tag=name, simple_value=value)
+                point[name] = value
+        event = Event(wall_time=time.time(), step=step)
+        for name, value in point.items():
+            event.summary.value.add(tag=name, simple_value=value)
         self._board.write_event(event)
         self._board.flush()
+        for follower in self.followers:
+            follower(step, point)
 
     def sync(self) -> None:
         """Make the rows so far outlive this machine. A checkpoint must never be ahead of them."""

@@ -17,7 +17,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require
-from jaxntp.data import SETTINGS_FILES, Tokenizer, hub, load_tokenizer
+from jaxntp.data import TOKENIZER_FILES, Tokenizer, holds_tokenizer, hub, load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params
 from jaxntp.model.huggingface_config import from_settings
@@ -31,7 +31,6 @@ Fetch = Callable[[Sequence[str]], Path]
 
 WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_*.json", *SETTINGS_FILES)
 _FLOATS = ("F32", "BF16", "F16", "F64")
 
 
@@ -54,7 +53,7 @@ def read_pretrained(name: str, fetch: Fetch, placement: Placement) -> LanguageMo
         config, context = from_settings(_read_object(fetch(["config.json"]) / "config.json"))
         shardings = placement(config)
         params = _read_params(_weight_files(fetch), config, shardings)
-        folder = fetch(_TOKENIZER_FILES)
+        folder = fetch(TOKENIZER_FILES)
     except UserError as error:
         raise UserError(f"Cannot load {name}. {error}") from None
     return LanguageModel(config, params, _read_tokenizer(name, folder, config), context)
@@ -137,10 +136,10 @@ class _NoTokenizer:
 def _read_tokenizer(name: str, folder: Path, config: ModelConfig) -> Tokenizer:
     try:
         require(
-            any((folder / file).exists() for file in _TOKENIZER_FILES[:2]),
+            holds_tokenizer(folder),
             "It has no tokenizer.json or tokenizer.model. Save its tokenizer beside it with `save_pretrained`.",
         )
-        tokenizer = load_tokenizer(os.fspath(folder))
+        tokenizer = load_tokenizer(os.fspath(folder)).within(config.vocabulary)
         require(
             tokenizer.vocab_size <= config.vocabulary,
             f"Its tokenizer has {tokenizer.vocab_size} tokens, with the begin and end token, but its embedding has "

@@ -20,7 +20,15 @@ class Inputs(NamedTuple):
     """Resolved."""
     corpus: data.Corpus
     rows: data.Rows
-    """The training rows."""
+    """The training rows. Those of a mixture are its pool's."""
+
+    def mixture(self) -> data.Mixture:
+        """What the steps draw on."""
+        config, parts = self.config.data, self.corpus.parts("train")
+        for name, documents in parts.items():
+            require(len(documents) > 0, f"No document of data.mixture.{name} fell in the training split. Give it more.")
+        tables = [data.training_rows(documents, config.seq_len, config.packing) for documents in parts.values()]
+        return data.Mixture(tables or [self.rows], [config.mixture[name].weight for name in parts] or [1])
 
 
 def with_absolute_paths(config: Config, stored: Config | None) -> Config:
@@ -68,8 +76,10 @@ def new_inputs(config: Config, start: LanguageModel | None, documents: Iterable[
 
 def resumed_inputs(config: Config, run: RunFolder, stored: Config, documents: Iterable[str] | None) -> Inputs:
     """Refuses another config or corpus. The same corpus may be somewhere else: its fingerprint decides."""
-    if config.data.train and bool(config.data.test) == bool(stored.data.test):
-        moved = dataclasses.replace(stored.data, train=config.data.train, test=config.data.test)
+    asked, before = config.data, stored.data
+    weights = [{name: part.weight for name, part in each.mixture.items()} for each in (asked, before)]
+    if asked.training_sources and bool(asked.test) == bool(before.test) and weights[0] == weights[1]:
+        moved = dataclasses.replace(before, train=asked.train, test=asked.test, mixture=asked.mixture)
         stored = dataclasses.replace(stored, data=moved)
     corpus = data.reopen_corpus(run.path, stored.data, documents=documents)
     inputs = _resolved(config, corpus)

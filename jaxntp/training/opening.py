@@ -21,6 +21,7 @@ from jaxntp.model.changes import Change
 from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.execution import Execution
 from jaxntp.runs import checkpoints
+from jaxntp.runs.dashboard import Dashboard
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.loading import load_sharded
@@ -38,7 +39,7 @@ from jaxntp.training.step import TrainState, abstract_state, init_state, make_st
 from jaxntp.training.tracking import Metrics
 
 _log = logging.getLogger(__name__)
-_PLACES = ("data.train", "data.test", "data.tokenizer", "train.init_from")
+_PLACES = ("data.train", "data.test", "data.tokenizer", "data.mixture", "data.validation", "train.init_from")
 
 
 class OpenRun(NamedTuple):
@@ -46,6 +47,8 @@ class OpenRun(NamedTuple):
 
     folder: RunFolder
     inputs: Inputs
+    mixture: data.Mixture
+    validation: data.Validation
     execution: Execution
     microbatch: int
     state: TrainState
@@ -71,7 +74,9 @@ def opened(
         confirm_lock = hosts.on_first(lambda: held.enter_context(sole_writer(run.path)))
         stored = _stored_config(run)
         inputs, mesh, start = _agreed_inputs(config, run, stored, documents)
-        config, rows = inputs.config, inputs.rows
+        config, rows, mixture = inputs.config, inputs.rows, hosts.together(inputs.mixture)
+        validation = hosts.together(lambda: data.Validation(config.data, inputs.corpus, run.path if stored else None))
+        hosts.require_same("the validation sets", [list(validation.sets), validation.fingerprints])
         hosts.together(lambda: require_room(config, adam=adam))
         if change := Change.of(config.model, config.train):
             _log.info("%s stays frozen under a change of %s coefficients", config.train.init_from, f"{change.size:,}")
@@ -90,6 +95,7 @@ def opened(
         if stored is not None and stored.train.steps != config.train.steps:
             rewind(run, stored, inputs.corpus, _items(target))
         hosts.on_first(lambda: _write_start(run, inputs, stored, described, execution))
+        hosts.on_first(lambda: validation.save(run.path))
         _stored_config(run)  # refuses a folder that the other hosts cannot see
         state = _restored_state(run, target, config)
         if state is None:
@@ -100,6 +106,8 @@ def opened(
         log = hosts.on_first(
             lambda: held.enter_context(contextlib.closing(MetricsLog(run.path, first_step, settings.log_every)))
         )
+        if log is not None and settings.wandb and first_step < (settings.steps or 0):
+            log.followers.append(held.enter_context(contextlib.closing(Dashboard(run, config))).write)
         writer = checkpoints.CheckpointWriter(run.path, settings.keep_checkpoints, settings.last_flat_step)
         held.callback(writer.close)
 
@@ -109,7 +117,7 @@ def opened(
             writer.save(int(state.step), _items(state))
 
         rows_at = data.training_batches(
-            rows,
+            mixture,
             batch_size=settings.batch_size,
             seed=settings.seed,
             limit=settings.row_limit(len(rows)),
@@ -120,7 +128,9 @@ def opened(
             return place_batch(rows_at(step), mesh)
 
         step = make_step(config, execution, microbatch=microbatch, rows=len(rows), optimizer=optimizer)
-        yield OpenRun(run, inputs, execution, microbatch, state, step, batch_at, log, save, writer.wait)
+        yield OpenRun(
+            run, inputs, mixture, validation, execution, microbatch, state, step, batch_at, log, save, writer.wait
+        )
 
 
 @contextlib.contextmanager
@@ -178,6 +188,7 @@ def _agreed_inputs(
 def _settings_hash(config: Config) -> str:
     """Hosts may keep their copies of the data in different places."""
     settings = {key: value for key, value in config.flat().items() if key not in _PLACES}
+    settings["weights"] = sorted((name, part.weight) for name, part in config.data.mixture.items())
     return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
 
 

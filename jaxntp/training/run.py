@@ -14,11 +14,10 @@ from jaxntp import data, hosts, progress
 from jaxntp.config import Config
 from jaxntp.errors import Stopped
 from jaxntp.model.decoder import count_params
-from jaxntp.model.execution import Execution
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.metrics import scored
 from jaxntp.training.corpus_lines import corpus_lines
 from jaxntp.training.evaluation import evaluate
-from jaxntp.training.inputs import Inputs
 from jaxntp.training.loop import Row, run_steps
 from jaxntp.training.opening import OpenRun, opened
 from jaxntp.training.optimizer import Optimizer
@@ -81,7 +80,7 @@ def train(
             run.batch_at,
             settings,
             record=record,
-            evaluate=_split_scorer(run.inputs, run.execution),
+            evaluate=_split_scorer(run),
             save=run.save,
             should_stop=lambda: enough or bool(signals),
             save_before_last=corpus.test.tokens > _LONG_EVALUATION * settings.batch_size * config.data.seq_len,
@@ -98,6 +97,17 @@ def train(
 def _announce(run: OpenRun, step: int) -> None:
     config = run.inputs.config
     _log.info("%s", "\n".join(corpus_lines(run.inputs.corpus.record())))
+    if config.data.mixture:
+        places = min(
+            (config.train.steps or 0) * config.train.batch_size, config.train.row_limit(len(run.inputs.rows)) or 2**62
+        )
+        for name, rows, drawn in zip(
+            sorted(config.data.mixture), run.mixture.parts, run.mixture.drawn(places), strict=True
+        ):
+            _log.info(
+                "%s",
+                f"  {name}: {len(rows):,} rows, {drawn / places:.1%} of those drawn, {drawn / len(rows):.3g} epochs",
+            )
     _log.info(
         "%s",
         f"{run.folder.path}: a {config.model.description} model of {count_params(config.model):,} parameters, "
@@ -110,7 +120,9 @@ def _comment(row: Row, steps: int, tokens_per_second: float | None) -> None:
     step, speed = row["step"], f"  {tokens_per_second:,.0f} tokens/s" if tokens_per_second else ""
     progress.report("training", step, steps, f"step {step}  loss {row['train/loss']:.3f}{speed}")
     if "eval/test_loss" in row:
-        _log.info("step %d: train loss %.4f, test loss %.4f", step, row["eval/train_loss"], row["eval/test_loss"])
+        _log.info(
+            "step %d: %s", step, ", ".join(f"{name} loss {row[key]:.4f}" for name, (key, _) in scored(row).items())
+        )
 
 
 def _finish(
@@ -127,13 +139,17 @@ def _finish(
     return hosts.from_first(lambda: run.folder.read_json("summary.json"))
 
 
-def _split_scorer(inputs: Inputs, execution: Execution) -> Callable[[TrainState, bool], Row]:
+def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:
     """Both splits are cut into rows in the same way and scored by the same evaluator, so their gap has one cause."""
-    config, corpus, _ = inputs
-    splits = {
-        name: data.scoring_rows(documents, config.eval_len, config.data.packing)
-        for name, documents in (("train", corpus.train), ("test", corpus.test))
-    }
+    (config, corpus, _), execution = run.inputs, run.execution
+    splits, named, parts = (
+        {
+            name: data.scoring_rows(each, config.eval_len, config.data.packing)
+            for name, each in sets.items()
+            if len(each)
+        }
+        for sets in ({"train": corpus.train, "test": corpus.test}, run.validation.sets, corpus.parts("test"))
+    )
 
     def score(state: TrainState, last: bool) -> Row:
         limit = max(config.train.eval_rows, len(splits["test"]) if last else 0)
@@ -143,6 +159,10 @@ def _split_scorer(inputs: Inputs, execution: Execution) -> Callable[[TrainState,
             row |= {f"eval/{name}_loss": result.loss, f"eval/{name}_tokens": result.tokens}
             if last:
                 row[f"eval/{name}_loss_by_position"] = result.by_position.tolist()
+        for form, sets in (("eval/{name}_{what}", named), ("eval/test_{what}_of_{name}", parts)):
+            for name, rows in sets.items():
+                result = evaluate(state.params, config.model, rows, execution, limit=len(rows) if last else limit)
+                row |= {form.format(name=name, what=what): getattr(result, what) for what in ("loss", "tokens")}
         return row
 
     return score

@@ -30,6 +30,7 @@ MIXED = {
     "pre-norm-paper": {"block": "paper", "norm_place": "pre", "norm": "rms", "norm_bias": True, "positions": "rotary"},
     "modern": {"block": "modern", "kv_heads": 1},
     "post-norm-shifted": {"block": "gpt2", "norm_place": "post", "activation": "swiglu", **SHIFTS},
+    "pythia": {"block": "gpt2", "positions": "rotary", "rope_share": 0.5, "parallel_residual": True},
     "lipschitz": {"block": "lipschitz", "kv_heads": 1, **SHIFTS},
     "modern-by-position": {"block": "modern", "position_logits": True, "soft_logits": True, "convex_residual": True},
 }

@@ -27,6 +27,7 @@ MIXED = [
     {"block": "modern"},
     {"block": "gpt2", "norm_place": "post", "qk_norm": True, "key_shift": True, "mlp_shift": True},
     {"block": "lipschitz"},
+    {"block": "gpt2", "positions": "rotary", "rope_share": 0.5, "parallel_residual": True, "activation": "gelu_exact"},
     {"block": "modern", "position_logits": True, "soft_logits": True, "convex_residual": True},
 ]
 every_mix = pytest.mark.parametrize("features", MIXED, ids=lambda each: ModelConfig(**each).description)
@@ -58,7 +59,10 @@ def numpy_logits(params, on):
         if on["qk_norm"]:
             q, k = (each / np.sqrt(np.square(each).mean(2, keepdims=True) + 1e-5) for each in (q, k))
             q, k = q * weights["query_norm"]["gain"], k * weights["key_norm"]["gain"]
-        if on["positions"] == "rotary":
+        if "rope_share" in on:
+            turned = ((each[..., :1] + 1j * each[..., 1:2]) * np.exp(1j * times)[:, None] for each in (q, k))
+            q, k = (np.concatenate([first, each[..., 2:]], -1) for first, each in zip(turned, (q, k), strict=True))
+        elif on["positions"] == "rotary":
             turn = np.exp(1j * times * 1e6 ** -np.array([0.5] if on["position_logits"] else [0, 0.5]))[:, None]
             q, k = ((first + 1j * second) * turn for first, second in (np.split(each, 2, -1) for each in (q, k)))
         scores = np.einsum("ihd,jd->hij", q, k[:, 0].conj()).real / (4 if on["soft_logits"] else 2)
@@ -73,6 +77,8 @@ def numpy_logits(params, on):
         if on["activation"] == "swiglu":
             gate = affine(x, weights, "gate", "mlp_bias")
             factor = gate * special.expit(gate)
+        elif on["activation"] == "gelu_exact":
+            factor = special.ndtr(up)
         else:
             factor = (
                 up > 0 if on["activation"] == "relu" else special.expit((8 / np.pi) ** 0.5 * (up + 0.044715 * up**3))
@@ -89,8 +95,10 @@ def numpy_logits(params, on):
         x = x + np.sin(times / 1e4 ** (np.arange(8) // 2 / 4) + np.arange(8) % 2 * np.pi / 2)
     for layer in range(2):
         own = jax.tree.map(lambda stack, layer=layer: stack[layer], params["layers"])
+        entering = x
         for name, part in (("attention", attention), ("mlp", mlp)):
             read = shifted(x, own["mlp_shift"]["share"]) if name == "mlp" and on["mlp_shift"] else x
+            read = entering if on["parallel_residual"] else read
             if on["norm_place"] == "pre":
                 x = kept * x + added * part(norm(read, own, f"{name}_norm"), own[name])
             else:

@@ -8,6 +8,7 @@ SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "i
 LLAMA = {"model_type": "llama", **SIZES}
 MISTRAL = {"model_type": "mistral", "num_key_value_heads": 2, **SIZES}
 QWEN2 = {"model_type": "qwen2", "num_key_value_heads": 2, **SIZES}
+NEOX = {"model_type": "gpt_neox", **SIZES, "num_attention_heads": 2}
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 4, "vocab_size": 50}
 
 
@@ -37,7 +38,13 @@ def test_rope_is_written_in_both_spellings():
         (SIZES, "model_type"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         (LLAMA | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
-        (LLAMA | {"rope_scaling": {"rope_type": "llama3", "factor": 32}}, "llama3"),
+        (LLAMA | {"rope_scaling": {"rope_type": "llama3", "factor": 32}}, "low_freq_factor"),
+        (LLAMA | {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1]}}, "mrope_section"),
+        (NEOX | {"hidden_act": "relu"}, "hidden_act"),
+        (NEOX | {"rope_theta": 500, "rotary_emb_base": 10_000}, "rope_theta"),
+        (NEOX | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        (QWEN2 | {"model_type": "qwen3", "rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        (QWEN2 | {"model_type": "qwen3_moe"}, "qwen3_moe"),
         (LLAMA | {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
         (LLAMA | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn"),
         (LLAMA | {"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "by layer"),
@@ -71,6 +78,7 @@ def test_what_would_change_the_logits_is_refused_by_name(settings, named):
         (QWEN2 | {"sliding_window": 8, "max_window_layers": 1}, 32768),
         (QWEN2 | {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 2}, 32768),
         (QWEN2 | {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}, 8),
+        (QWEN2 | {"model_type": "qwen3", "sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}, 8),
         (QWEN2 | {"sliding_window": 8, "use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}, 8),
     ],
 )

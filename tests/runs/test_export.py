@@ -27,6 +27,8 @@ def make_model(random_params):
     [
         {"kv_heads": 2, "rope_base": 500_000, "qkv_bias": True, "tie_embeddings": False},
         {"block": "gpt2", "kv_heads": 2, "qkv_bias": False},
+        {"qk_norm": True, "rope_stretch": 4, "rope_kept_wavelength": 4, "rope_stretched_wavelength": 20},
+        {"block": "gpt2", "positions": "rotary", "rope_share": 0.5, "parallel_residual": True, "kv_heads": 2},
         {"block": "paper", **vars(BLOCKS["llama"])},
         {"block": "llama", **vars(BLOCKS["gpt2"]), "embedding_std": 1.0},
     ],

@@ -200,3 +200,22 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_id(hub, tmp_path, name, message)
     (tmp_path / "runs").mkdir()
     with pytest.raises(UserError, match=message):
         jaxntp.load(name)
+
+
+def test_tied_weights_may_be_stored_as_the_head_alone(tmp_path):
+    as_head = {name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in TENSORS.items()}
+    first, second = (jaxntp.load(write(tmp_path / name, each)) for name, each in (("a", TENSORS), ("b", as_head)))
+    np.testing.assert_array_equal(first.logits([1, 2, 3]), second.logits([1, 2, 3]))
+
+
+def test_a_pad_token_beyond_the_embedding_is_dropped_and_sampling_stops_at_any_listed_end(tmp_path):
+    import tokenizers
+
+    words = {f"w{number}": number for number in range(19)} | {"</s>": 19}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    backend.add_special_tokens(["[PAD]"])
+    backend.save(str(write(tmp_path) / "tokenizer.json"))
+    drawn = jaxntp.load(tmp_path).sample("w1", tokens=8, temperature=2).split()
+    assert len(drawn) > 3 and drawn[3] not in drawn[:3]
+    stopping = jaxntp.load(write(tmp_path, eos_token_id=[19, words[drawn[3]]]))
+    assert stopping.sample("w1", tokens=8, temperature=2).split() == drawn[:3]

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ import jaxntp
 from jaxntp.config.loading import load_config
 from jaxntp.runs.checkpoints import saved_steps
 from jaxntp.runs.folder import RunFolder
+from jaxntp.training import run as training
 from jaxntp.training.run import train
 
 STEPS = 150
@@ -43,6 +45,22 @@ def finish_and_compare(settings, run, unbroken):
     train(load_config(None, settings), run)
     assert (run / "metrics.jsonl").read_bytes() == (unbroken / "metrics.jsonl").read_bytes()
     jax.tree.map(np.testing.assert_array_equal, jaxntp.load(run).params, jaxntp.load(unbroken).params)
+
+
+@pytest.mark.parametrize(("dies_in", "saved"), [("evaluate", 11), ("summarize", 12)])
+def test_a_death_between_a_save_and_its_evaluation_loses_no_result(dies_in, saved, tiny_settings, tiny_run, tmp_path):
+    def dying(*args, real=getattr(training, dies_in), **options):  # noqa: B008
+        if logged(tmp_path) >= 11:
+            raise SystemExit
+        return real(*args, **options)
+
+    settings = [*tiny_settings, "mesh.data=1"]
+    with mock.patch.multiple(training, _LONG_EVALUATION=0, **{dies_in: dying}), pytest.raises(SystemExit):
+        train(load_config(None, settings), tmp_path)
+    assert saved_steps(RunFolder.at(tmp_path).path)[0] == saved
+    finish_and_compare(settings, tmp_path, tiny_run)
+    resumed, whole = (jaxntp.open_run(run).summary for run in (tmp_path, tiny_run))
+    assert resumed["test_loss"] == whole["test_loss"]
 
 
 @pytest.mark.slow

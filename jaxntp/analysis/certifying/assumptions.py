@@ -49,6 +49,8 @@ def _common(record: dict[str, Any]) -> list[str]:
     common = ["The tokenizer and the split were fixed before any certificate was seen.", _DISTINCT]
     if record.get("split") == "cluster":
         common.append("Near-copies count as copies, so one document stands for each cluster of them.")
+    if "parts" in record["stores"]["train"]:
+        common.append("The source is the pool of the mixture's documents, each part by its size and not by its weight.")
     if record["tokenizer"]["origin"] == "unknown":
         common.append("The tokenizer came from elsewhere, and was not fitted on the certified text.")
     return common
@@ -86,11 +88,8 @@ def other_text(models: Sequence[LanguageModel], store: data.Store, documents: da
         "None of these documents, or a near-copy, shaped the weights or the tokenizer. Only you can know that.",
         "They had no say in the choice of a model, the window or the weight limit: the best of J needs delta/J.",
     ]
-    content = store.manifest.get("content_digest")
     fits = [model.tokenizer.fit for model in models if model.tokenizer.fit]
-    cut_otherwise = any(
-        fit.content_digest == content and fit.text_fingerprint != store.text_fingerprint for fit in fits
-    )
+    cut_otherwise = any(store.cuts_otherwise(fit.content_digest, fit.text_fingerprint) for fit in fits)
     cut_otherwise = cut_otherwise or any(seen.cut_otherwise(model.run and model.run.path, store) for model in models)
     unfitted = len(documents) and all(documents.hashes[0] < fit.first_hash for fit in fits)
     return _independent(data.describe_documents(documents), "scored", further).unless(

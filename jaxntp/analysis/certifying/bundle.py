@@ -41,8 +41,8 @@ def write(
     bundle.path.mkdir(exist_ok=True)
     (bundle.path / SUMS).unlink(missing_ok=True)
     corpus.save(bundle.path)
-    sources = {name: tuple(places) for name, places in corpus.record()["sources"].items()}
-    bundle.write_config(dataclasses.replace(config, data=dataclasses.replace(config.data, **sources)))  # type: ignore[arg-type]
+    sources = {key: getattr(corpus.config, key) for key in ("train", "test", "mixture")}
+    bundle.write_config(dataclasses.replace(config, data=dataclasses.replace(config.data, **sources)))
     write_whole(bundle.path / ".gitattributes", b"* -text\n")  # or git on Windows would change the line ends
     write_whole(bundle.path / compressed.NAME, weights)
     write_whole(bundle.path / SCORES, scores)

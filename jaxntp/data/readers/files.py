@@ -1,29 +1,30 @@
-"""One file as a source of records: its compression and its format, both by extension."""
+"""One file as a source of records: its compression and its format, both by its name."""
 
 from __future__ import annotations
 
 import bz2
 import contextlib
 import gzip
-import io
 import lzma
 import os
+import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import PurePath
 from typing import IO, Any
 
-from jaxntp.config.data import DataConfig
+from jaxntp.config.data import DataConfig, FirstReading
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.readers import tables
+from jaxntp.data.places import Place, Stamp, in_bucket, stamp
+from jaxntp.data.readers import columns, json_files, tables
 from jaxntp.data.readers.plain_text import text_records
-from jaxntp.data.readers.records import Record, TextFile
+from jaxntp.data.readers.records import Record, TextFile, zstd
 from jaxntp.errors import UserError
 
 
-def _zstd(stream: IO[bytes]) -> IO[bytes]:
-    import pyarrow
-
-    return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"))
+def _zstd(stream: IO[bytes]) -> Any:
+    """With the largest window, which `zstd --long=31` uses."""
+    window = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdFile(stream, options={window: window.bounds()[1]})
 
 
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -39,57 +40,87 @@ _FORMATS = {
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
     ".csv": "csv",
 }
-_CONTAINERS = (".tar", ".tgz", ".zip", ".7z", ".arrow", ".pdf", ".docx", ".xls", ".xlsx")
+_CONTAINERS = (".tar", ".tgz", ".zip", ".7z", ".pdf", ".docx", ".xls", ".xlsx")
+_SHARD_NUMBER = re.compile(r"([._-](part[_-]?)?\d+(-of-\d+)?|\.a[a-z])$")
+"""As `split` and TensorFlow put after a name."""
+_SIGNATURES = {
+    ("gzip", ".gz"): rb"\x1f\x8b\x08",
+    ("zstd", ".zst"): rb"\x28\xb5\x2f\xfd",
+    ("bzip2", ".bz2"): rb"BZh\d1AY&SY",
+    ("xz", ".xz"): rb"\xfd7zXZ\x00",
+    ("Parquet", ".parquet"): rb"PAR1\x15",
+    ("zip", ".zip"): rb"PK\x03\x04",
+}
+_LFS_POINTER = rb"version https://git-lfs\.github\.com/spec/v1\r?\noid sha256:"
 
 
 class File:
-    def __init__(self, path: Path) -> None:
-        self._status = path.stat()
-        self.path, self.name, self.size = path, os.fspath(path), self._status.st_size
+    def __init__(self, path: Place, config: DataConfig, known: Stamp | None = None) -> None:
+        self._stamp = known or stamp(path)
+        self.path, self.name, self.size = path, os.fspath(path), self._stamp.size
         self._compression = path.suffix.lower() if path.suffix.lower() in _DECOMPRESSORS else None
-        self._extension = (Path(path.stem) if self._compression else path).suffix.lower()
+        name = (path.stem if self._compression else path.name).lower()
+        self._extension = PurePath(name).suffix
+        if not isinstance(config, FirstReading) and (bare := PurePath(_SHARD_NUMBER.sub("", name)).suffix) in _FORMATS:
+            self._extension = bare
         self.format = _FORMATS.get(self._extension)
         """None if the extension names none; the file is then plain text."""
 
     def digest(self) -> str:
-        return digest_of([self._compression, self._extension, file_digest(self.path)])
+        return digest_of([self._compression, self._extension, file_digest(self.path, self._stamp)])
 
     def records(self, config: DataConfig, few: bool, report: Callable[[int], None]) -> Iterator[Record]:
         """`report` is told now and then how many of the file's bytes have been read."""
-        with self.path.open("rb") as raw, self._decompressed(raw) as stream:
-            for count, record in enumerate(self._records(stream, config, few)):
+        with contextlib.ExitStack() as held:
+            raws: list[Any] = []
+
+            def opened() -> IO[bytes]:
+                raws.append(raw := held.enter_context(self.path.open("rb")))
+                if len(raws) == 1 and not isinstance(config, FirstReading):
+                    self._require_as_named(raw.read(64), config)
+                    raw.seek(0)
+                return held.enter_context(_DECOMPRESSORS[self._compression](raw)) if self._compression else raw
+
+            for count, record in enumerate(self._records(opened, config, few)):
                 yield record
-                if count % 64 == 0 and not raw.closed:
-                    report(raw.tell())
-        now = self.path.stat()
-        if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+                if count % 64 == 0 and not raws[-1].closed:
+                    report(raws[-1].tell())
+        now, compared = stamp(self.path), None if in_bucket(self.path) else 2  # a new owner or link changes no text
+        if (now.size, now.version[:compared]) != (self.size, self._stamp.version[:compared]):
             raise UserError(f"{self.name} changed while it was being read. Try again once it is complete.")
 
-    def _decompressed(self, raw: IO[bytes]) -> contextlib.AbstractContextManager[IO[bytes]]:
-        return _DECOMPRESSORS[self._compression](raw) if self._compression else contextlib.nullcontext(raw)
+    def _require_as_named(self, head: bytes, config: DataConfig) -> None:
+        if re.match(_LFS_POINTER, head):
+            raise UserError(f"{self.name} is a Git LFS pointer, and not the file itself. Run `git lfs pull` there.")
+        for (kind, ending), signature in _SIGNATURES.items():
+            if not re.match(signature, head):
+                continue
+            if ending in _DECOMPRESSORS:
+                named = _DECOMPRESSORS.get(self._compression or "") is _DECOMPRESSORS[ending]
+            else:
+                named = kind.lower() == (self.format if config.format == "auto" else config.format)
+            if not named:
+                remedy = "Unpack it." if kind == "zip" else f"Rename it to end in {ending}."
+                raise UserError(f"{self.name} is a {kind} file, although its name does not say so. {remedy}")
 
-    def _records(self, stream: IO[bytes], config: DataConfig, few: bool) -> Iterator[Record]:
+    def _records(self, opened: Callable[[], IO[bytes]], config: DataConfig, few: bool) -> Iterator[Record]:
+        def text(newline: str | None = None) -> TextFile:
+            return TextFile(opened(), self.name, config.encoding, newline)
+
         if config.format == "auto" and self._extension in _CONTAINERS:
             raise UserError(
                 f"{self.name}: {self._extension} files are not read. "
                 "Unpack or export it to plain text, JSON, CSV, TSV or Parquet."
             )
+        if self._extension == ".arrow":
+            return columns.arrow_records(opened(), self.name, config.field, config.encoding)
         match self.format if config.format == "auto" else config.format:
             case "parquet":
-                return tables.parquet_records(stream, self.name, config.field, config.encoding)
+                return columns.parquet_records(opened(), self.name, config.field, config.encoding)
             case "json":
-                read = tables.json_array_records if self._is_array(config) else tables.json_lines_records
-                return read(TextFile(stream, self.name, config.encoding), config.field)
-            case "csv":
-                return tables.csv_records(TextFile(stream, self.name, config.encoding, ""), config.field, ",;\t")
-            case "tsv":
-                return tables.csv_records(TextFile(stream, self.name, config.encoding, ""), config.field, "\t,;")
-        return text_records(TextFile(stream, self.name, config.encoding), config.documents, few=few)
-
-    def _is_array(self, config: DataConfig) -> bool:
-        """Both layouts go by `.json`: C4's files hold lines, and the miniNTP authors' an array."""
-        with self.path.open("rb") as raw, self._decompressed(raw) as stream:
-            file = TextFile(stream, self.name, config.encoding)
-            while (character := file.read(1)).isspace():
-                pass
-        return character == "["
+                by_line = json_files.is_json_lines(text(), config.field)
+                return (json_files.json_lines_records if by_line else json_files.json_records)(text(), config.field)
+            case "csv" | "tsv" as kind:
+                delimiters = ",;\t" if kind == "csv" else "\t,;"
+                return tables.csv_records(lambda: text(""), config.field, delimiters, config.quoting)
+        return text_records(text(), config.documents, few=few)

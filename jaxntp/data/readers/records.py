@@ -6,12 +6,18 @@ import codecs
 import io
 import lzma
 import re
+import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 from jaxntp.data.documents import Cut
 from jaxntp.errors import UserError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 RECORD_LIMIT = 2**25
 """Characters in one record: ten times War and Peace."""
@@ -59,6 +65,32 @@ def find_field(names: Iterable[str], field: str) -> str | None:
     return field if field in alike else alike[0] if len(alike) == 1 else None
 
 
+def find_path(names: Iterable[str], field: str) -> tuple[str, str] | None:
+    """The name that is `field` or its first part, and what is left of a dotted `field` after that."""
+    names = list(names)
+    if name := find_field(names, field):
+        return name, ""
+    first, _, rest = field.partition(".")
+    return (name, rest) if rest and (name := find_field(names, first)) else None
+
+
+def record_text(where: str, record: Any, field: str, encoding: str = "utf-8") -> Record:
+    """The record whose text is in `field` of an object."""
+    if not isinstance(record, Mapping):
+        return Bad(f'{where}: the record is not an object. Write it as {{"{field}": "..."}}.')
+    if (found := (field, "") if field in record else find_path(record, field)) is None:
+        return Bad(missing_field(where, _field_names(record), field))
+    name, rest = found
+    if rest and record[name] is not None:
+        return record_text(f"{where}, in {name!r}", record[name], rest, encoding)
+    return field_text(where, record[name], name, encoding)
+
+
+def _field_names(record: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in record.items():
+        yield from (f"{name}.{inner}" for inner in value) if isinstance(value, Mapping) and value else [name]
+
+
 def missing_field(where: str, names: Iterable[str], field: str) -> str:
     listed = [ascii(name[:40]) if not name.isprintable() else repr(name[:40]) for name in names]
     found = ", ".join(listed[:20]) + ", ..." * (len(listed) > 20) or "none"
@@ -66,15 +98,20 @@ def missing_field(where: str, names: Iterable[str], field: str) -> str:
 
 
 def field_text(where: str, value: Any, field: str, encoding: str) -> Record:
-    """The record whose text field holds `value`."""
+    """The record whose text field holds `value`. A null is no text, as an empty cell is."""
+    if value is None:
+        return "", Cut.WHOLE
     if isinstance(value, bytes):
         try:
             value = value.decode(encoding)
         except UnicodeDecodeError as error:
             return bad_byte(where, value[error.start], encoding)
     if not isinstance(value, str):
-        found = "null" if value is None else f"of type {type(value).__name__}"
-        return Bad(f"{where}: the field {field!r} is {found}, not text. Choose another with --field (data.field).")
+        inner = f", such as {field}.{next(iter(value))}" if isinstance(value, Mapping) and value else ""
+        return Bad(
+            f"{where}: the field {field!r} is of type {type(value).__name__}, not text. "
+            f"Choose another with --field (data.field){inner}."
+        )
     if len(value) > RECORD_LIMIT:
         return Bad(too_long(where))
     if (index := first_surrogate(value)) is not None:
@@ -150,4 +187,4 @@ class TextFile:
         )
 
 
-_STREAM_ERRORS = (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError)
+_STREAM_ERRORS = (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError)

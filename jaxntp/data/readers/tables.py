@@ -1,29 +1,29 @@
-"""Documents of files that hold records with fields: JSON, CSV, TSV and Parquet."""
+"""Documents of CSV and TSV files."""
 
 from __future__ import annotations
 
 import importlib.util
-import json
+import itertools
+import logging
 import re
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
+from jaxntp.config.data import Quoting
 from jaxntp.data.documents import Cut
-from jaxntp.data.readers.records import (
-    RECORD_LIMIT,
-    Bad,
-    Record,
-    TextFile,
-    field_text,
-    find_field,
-    missing_field,
-    too_long,
-)
+from jaxntp.data.readers.records import RECORD_LIMIT, Bad, Record, TextFile, find_field, missing_field, too_long
 from jaxntp.errors import UserError
 
-_BLOCK = 2**20
-_DECODER = json.JSONDecoder()
-_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_log = logging.getLogger(__name__)
+
+_LINES_ABOVE_HEADER = 50
+_LONE_QUOTE = re.compile(r'[^"\t]"[^"\t\r\n]')
+"""A writer that quotes leaves one only at the edge of a field, or doubled."""
+_DOUBLED_QUOTE = re.compile(r'[^\t]""|""[^\t\r\n]')
+_REMEDY = (
+    'Put text that holds delimiters, quotes or line ends in "quotes", and double the quotes inside it. '
+    "If this file's quotes are only text, give --quoting none (data.quoting)."
+)
 
 
 def _own_csv_module() -> Any:
@@ -38,184 +38,138 @@ def _own_csv_module() -> Any:
 _CSV = _own_csv_module()
 
 
-def json_lines_records(file: TextFile, field: str) -> Iterator[Record]:
-    for number, line in file.lines():
-        if not line.isspace():
-            yield file.fault(line, number) or _json_line(line, file, number, field)
+class _Top(NamedTuple):
+    dialect: dict[str, Any]
+    width: int
+    column: int
+    line: int
+    """Of the header, or of the first record if there is none."""
+    has_header: bool
 
 
-def _json_line(line: str, file: TextFile, number: int, field: str) -> Record:
-    try:
-        value = _DECODER.decode(line)
-    except (ValueError, RecursionError) as error:
-        return Bad(f"{file.at(number)}: this is not JSON ({_reason(error)}). Each line must hold one whole object.")
-    return _json_record(value, file.at(number), field)
-
-
-def _reason(error: Exception) -> str:
-    return (
-        error.msg.removesuffix(" at").removesuffix(" starting")
-        if isinstance(error, json.JSONDecodeError)
-        else str(error)
-    )
-
-
-def _json_record(value: Any, where: str, field: str) -> Record:
-    if not isinstance(value, dict):
-        return Bad(f'{where}: the record is not an object. Write it as {{"{field}": "..."}}.')
-    name = field if field in value else find_field(value, field)
-    return Bad(missing_field(where, value, field)) if name is None else field_text(where, value[name], name, "utf-8")
-
-
-class _JsonCursor:
-    """Hands the standard decoder one value at a time, since it cannot stream an array itself.
-
-    ijson can, but it gives no line, refuses the NaN that Python writes, and turns half a surrogate pair into "?".
-    """
-
-    def __init__(self, file: TextFile) -> None:
-        self.line = 1
-        self._file, self._text, self._index = file, "", 0
-
-    def peek(self) -> str:
-        """Move to the next character that is not white space. Empty at the end of the file."""
-        while not (match := _NOT_SPACE.search(self._text, self._index)):
-            self.advance(len(self._text) - self._index)
-            if not self._read_more():
-                return ""
-        self.advance(match.start() - self._index)
-        return match[0]
-
-    def advance(self, count: int) -> None:
-        self.line += self._text.count("\n", self._index, self._index + count)
-        self._index += count
-
-    def record(self, field: str) -> Record:
-        self.peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._index)
-                break
-            except (ValueError, RecursionError) as error:
-                position = getattr(error, "pos", self._index)
-                unfinished = "Unterminated string" in str(error) or position > len(self._text) - 16
-                if unfinished and len(self._text) - self._index > RECORD_LIMIT:
-                    raise UserError(too_long(self._file.at(self.line))) from None
-                if not (unfinished and self._read_more()):
-                    self.advance(position - self._index)
-                    raise self.broken(_reason(error)) from None
-        raw, line = self._text[self._index : end], self.line
-        self.advance(len(raw))
-        return self._file.fault(raw, line) or _json_record(value, self._file.at(line), field)
-
-    def broken(self, reason: str) -> UserError:
-        return UserError(f"{self._file.at(self.line)}: the JSON array is broken or cut off ({reason}). Mend it there.")
-
-    def _read_more(self) -> bool:
-        more = self._file.read(max(_BLOCK, len(self._text) - self._index))
-        if more:
-            self._text, self._index = self._text[self._index :] + more, 0
-        return bool(more)
-
-
-def json_array_records(file: TextFile, field: str) -> Iterator[Record]:
-    cursor = _JsonCursor(file)
-    while cursor.peek() == "[":
-        cursor.advance(1)
-        while cursor.peek() != "]":
-            yield cursor.record(field)
-            if (separator := cursor.peek()) not in (",", "]"):
-                raise cursor.broken("Expecting ',' or ']'")
-            cursor.advance(separator == ",")
-        cursor.advance(1)
-    if cursor.peek():
-        raise cursor.broken("there is more after its end")
-
-
-def csv_records(file: TextFile, field: str, delimiters: str) -> Iterator[Record]:
-    """The first line that is not blank names the columns. The delimiter is the one with which it names `field`.
+def csv_records(opened: Callable[[], TextFile], field: str, delimiters: str, quoting: Quoting) -> Iterator[Record]:
+    """`opened` gives the file from its start.
 
     pyarrow's reader would take a file that is cut off inside quotes for a whole one.
     """
-    faults: list[Bad] = []
+    if (top := _find_top(opened(), field, delimiters)) is None:
+        return
+    if quoting == "auto":
+        quoting = _quoting_of_tsv(_from(opened(), top.line), top.width) if top.dialect["delimiter"] == "\t" else "csv"
+    file, faults, widths = opened(), list[Bad](), list[int]()
 
     def checked_lines() -> Iterator[str]:
-        for number, line in file.lines():
+        for number, line in _from(file, top.line + top.has_header):
             if fault := file.fault(line, number):
                 if len(line) > RECORD_LIMIT:
                     raise UserError(fault.message)
                 faults.append(fault)
+            if quoting == "auto" and not line.isspace():
+                widths.append(line.count("\t") + 1)
             yield line
 
-    lines = checked_lines()
-    first = next((line for line in lines if line.strip(delimiters + " \r\n") not in ("", "sep=")), None)
-    if first is None:
-        return
-    if faults:
-        raise UserError(faults[0].message)
-    dialect, header, column = _csv_header(first, field, delimiters, file.at(file.line))
-    rows, skipped = _CSV.reader(lines, strict=True, **dialect), file.line
-    quoting = 'Put text that holds delimiters, quotes or line ends in "quotes", and double the quotes inside it.'
+    style = _CSV.QUOTE_NONE if quoting == "none" else _CSV.QUOTE_MINIMAL
+    rows = _CSV.reader(checked_lines(), strict=True, quoting=style, **top.dialect)
     while True:
-        line = skipped + rows.line_num + 1
+        where = file.at(top.line + top.has_header + rows.line_num)
+        widths.clear()
         try:
             row = next(rows)
         except StopIteration:
             return
         except _CSV.Error as error:
             # Where the next record starts is unknown after this, so it cannot be skipped.
-            long = "field limit" in str(error)
-            problem = too_long(file.at(line)) if long else f"{file.at(line)}: the quoting is broken ({error})."
-            raise UserError(f"{problem} {quoting}") from None
+            problem = too_long(where) if "field limit" in str(error) else f"{where}: the quoting is broken ({error})."
+            raise UserError(f"{problem} {_REMEDY}") from None
+        if len(widths) > 1 and set(widths) == {top.width}:
+            raise UserError(
+                f"{where}: these {len(widths)} lines are one record if quotes enclose a field, and {len(widths)} if "
+                "quotes are text. Give --quoting csv for the first, or --quoting none (data.quoting) for the second."
+            )
         if faults:
             yield faults[0]
             faults.clear()
         elif not any(map(str.strip, row)):
             continue
-        elif len(row) < len(header) or any(row[len(header) :]):
-            yield Bad(f"{file.at(line)}: the record has {len(row)} fields and the header {len(header)}. {quoting}")
+        elif len(row) < top.width or any(row[top.width :]):
+            first = "the header" if top.has_header else "the first"
+            yield Bad(f"{where}: the record has {len(row)} fields and {first} {top.width}. {_REMEDY}")
         else:
-            yield row[column], Cut.WHOLE
+            yield row[top.column], Cut.WHOLE
 
 
-def _csv_header(line: str, field: str, delimiters: str, where: str) -> tuple[dict[str, Any], list[str], int]:
-    """The file's dialect, its columns' names and the index of `field`."""
-    most: list[str] = []
+def _from(file: TextFile, line: int) -> Iterator[tuple[int, str]]:
+    return itertools.islice(file.lines(), line - 1, None)
+
+
+def _quoting_of_tsv(lines: Iterable[tuple[int, str]], width: int) -> Quoting:
+    """Most sets for NLP quote nothing, and pandas and Excel quote as in CSV. `auto` if nothing in the file tells."""
+    lone = doubled = ragged = False
+    for _, line in lines:
+        ragged = ragged or (line.count("\t") + 1 != width and not line.isspace()) or len(line) > RECORD_LIMIT
+        if '"' in line:
+            lone = lone or bool(_LONE_QUOTE.search(line.replace('\t "', '\t"')))
+            doubled = doubled or bool(_DOUBLED_QUOTE.search(line))
+        if ragged:
+            return "auto"
+    return "none" if lone else "csv" if doubled else "auto"
+
+
+def _find_top(file: TextFile, field: str, delimiters: str) -> _Top | None:
+    """The first line that names `field`, with the delimiter by which it does. A title or notes may stand above it.
+
+    A `field` that is a number, and no name in the first line, is the column of a table without a header.
+    """
+    filled = ((number, line) for number, line in file.lines() if line.strip(delimiters + " \r\n") not in ("", "sep="))
+    above: list[tuple[int, str]] = []
+    for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER + 1):
+        if fault := file.fault(line, number):
+            raise UserError(fault.message)
+        readings = list(_readings(line, delimiters))
+        for dialect, names in readings:
+            if (name := find_field(names, field)) and not _continues(above, number, dialect, names):
+                if names.count(name) > 1:
+                    raise UserError(f"{file.at(number)}: two columns are named {name!r}. Rename one of them.")
+                if above:
+                    _log.info("%s names the columns; the lines above it are left out", file.at(number))
+                return _Top(dialect, len(names), names.index(name), number, has_header=True)
+        if field.isdecimal():
+            return _without_header(file, number, line, int(field), delimiters)
+        above.append((number, line))
+    if not above:
+        return None
+    widest = ((max((names for _, names in _readings(line, delimiters)), key=len), number) for number, line in above[:5])
+    names, number = max(widest, key=lambda each: len(each[0]))
+    raise UserError(
+        missing_field(file.at(number), names, field)
+        + " If no line names the columns, give the number, as in --field 2."
+    )
+
+
+def _readings(line: str, delimiters: str) -> Iterator[tuple[dict[str, Any], list[str]]]:
     for delimiter in delimiters:
         spaced = line.count(delimiter + " ") == line.count(delimiter) > 0
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-        names = next(_CSV.reader([line], **dialect))
-        if name := find_field(names, field):
-            if names.count(name) > 1:
-                raise UserError(f"{where}: two columns are named {name!r}. Rename one of them.")
-            return dialect, names, names.index(name)
-        most = max(most, names, key=len)
-    raise UserError(missing_field(where, most, field) + " The first line must name the columns.")
+        yield dialect, next(_CSV.reader([line], **dialect))
 
 
-def parquet_records(stream: IO[bytes], name: str, field: str, encoding: str) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
+def _continues(above: list[tuple[int, str]], number: int, dialect: dict[str, Any], names: list[str]) -> bool:
+    """Whether a line is one more row of a table that has begun, in which a cell happens to spell the field."""
+    if not above or above[-1][0] < number - 1 or above[-1][1].startswith("#"):
+        return False
+    before = next(_CSV.reader([above[-1][1]], **dialect))
+    return len(before) == len(names) > 1 and any(before[1:]) and f"{dialect['delimiter']} " not in above[-1][1]
 
-    number = 0
-    try:
-        table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BLOCK, pre_buffer=False)
-        names = table.schema_arrow.names
-        if (column := find_field(names, field)) is None:
-            raise UserError(missing_field(name, names, field))
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
-        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-        for batch in table.iter_batches(
-            min(max(_BLOCK // (row_bytes + 1), 1), 1024), columns=[column], use_threads=False
-        ):
-            values, codec = batch.column(0), encoding
-            if values.type in (pyarrow.string(), pyarrow.large_string()):
-                # As bytes, so that a bad one is found in its own row.
-                values, codec = values.cast(pyarrow.large_binary()), "utf-8"
-            for value in values.to_pylist():
-                number += 1
-                yield field_text(f"{name}, row {number}", value, column, codec)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(
-            f"{name}, row {number + 1}: this is not a whole Parquet file ({error}). Download or write it again."
-        ) from None
+
+def _without_header(file: TextFile, number: int, line: str, column: int, delimiters: str) -> _Top:
+    """No header shows that spaces after a delimiter are no part of the text, so they are kept."""
+    splits = {
+        each: next(_CSV.reader([line], delimiter=each)) if each != "\t" else line.split(each) for each in delimiters
+    }
+    delimiter = next(
+        (each for each in delimiters if len(splits[each]) >= max(column, 1 + (each != delimiters[0]))), None
+    )
+    if delimiter is None or not column:
+        most = max(map(len, splits.values()))
+        raise UserError(f"{file.at(number)}: there is no column {column}. Give --field a number from 1 to {most}.")
+    return _Top({"delimiter": delimiter}, len(splits[delimiter]), column - 1, number, has_header=False)

@@ -14,7 +14,7 @@ from typing import Any
 
 from jaxntp.config.data import DataConfig
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.readers.records import Record, field_text, find_field, missing_field
+from jaxntp.data.readers.records import Record, find_path, missing_field, record_text
 from jaxntp.data.writes import NO_ROOM, failed_write
 from jaxntp.errors import UserError
 from jaxntp.root_logger import root_logger_kept
@@ -45,11 +45,11 @@ class Dataset:
 
     def records(self, config: DataConfig, few: bool, report: Callable[[int], None]) -> Iterator[Record]:
         names = list(self._builder.info.features.keys())
-        if (field := find_field(names, config.field)) is None:
+        if find_path(names, config.field) is None:
             raise UserError(missing_field(self.name, names, config.field))
         with self._explained():
             for number, example in zip(itertools.count(1), self._examples):
-                yield field_text(f"{self.name}, example {number}", example[field], field, config.encoding)
+                yield record_text(f"{self.name}, example {number}", example, config.field, config.encoding)
                 if number % 256 == 0:
                     report(self.size * number // len(self._examples))
 

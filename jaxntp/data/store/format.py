@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from jaxntp.data.digests import file_digest
+from jaxntp.data.places import Place
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.errors import UserError
@@ -20,6 +20,8 @@ FORMAT_VERSION = 1
 MANIFEST = "corpus.json"
 """Written last: a folder without it is not a store."""
 UNFINISHED = ".jaxntp-unfinished"
+SHARES = ".jaxntp-shares"
+"""A folder of what the tasks of an array have prepared, until it is joined."""
 COLUMNS = {"hashes": "<u8", "starts": "<i8", "lengths": "<i4", "cuts": "u1"}
 """One entry per document, in the order of the content hashes."""
 ARRAY_FILES = tuple(f"{name}.bin" for name in ("tokens", *COLUMNS))
@@ -29,12 +31,18 @@ class DamagedStore(UserError):
     pass
 
 
-def holds_store(folder: Path) -> bool:
+def holds_store(folder: Place) -> bool:
     """Whether jaxntp has written a store here, or begun to. A user's own corpus.json makes none."""
-    return (folder / UNFINISHED).exists() or ((folder / MANIFEST).exists() and (folder / "hashes.bin").exists())
+    begun = (folder / UNFINISHED).exists() or (folder / SHARES).exists()
+    return begun or ((folder / MANIFEST).exists() and (folder / "hashes.bin").exists())
 
 
-def read_versioned(path: epath.Path | Path) -> dict[str, Any]:
+def unfinished(folder: Place) -> DamagedStore:
+    how = "with --join, once every share is done" if (folder / SHARES).exists() else "again"
+    return DamagedStore(f"{folder} is an unfinished prepared corpus. Run `jaxntp prepare` on its text {how}.")
+
+
+def read_versioned(path: Place) -> dict[str, Any]:
     """A JSON file of ours, unless a newer jaxntp wrote it."""
     try:
         content = json.loads(path.read_bytes())
@@ -99,7 +107,7 @@ class Store:
 
     def __init__(self, folder: Path, *, just_written: bool = False) -> None:
         if not (folder / MANIFEST).exists():
-            raise DamagedStore(f"{folder} is an unfinished prepared corpus. Run `jaxntp prepare` on its text again.")
+            raise unfinished(folder)
         self.folder = folder
         self.manifest = read_versioned(folder / MANIFEST)
         for name in () if just_written else ARRAY_FILES:
@@ -117,6 +125,18 @@ class Store:
     def holds(self, documents: Documents) -> np.ndarray:
         """True for each of `documents` that is here too, whole or as a file in pieces."""
         return among(documents.hashes, self.documents.hashes) | among(documents.hashes, self.cut_files)
+
+    @property
+    def texts(self) -> list[dict[str, Any]]:
+        """What the manifest says of the whole, and of each part if this is the pool of a mixture."""
+        return [self.manifest, *self.manifest.get("parts", {}).values()]
+
+    def cuts_otherwise(self, content_digest: str | None, text_fingerprint: str) -> bool:
+        """Whether it has those files, cut into other documents. Hashes then no longer tell which text is shared."""
+        return content_digest is not None and any(
+            each.get("content_digest") == content_digest and each["text_fingerprint"] != text_fingerprint
+            for each in self.texts
+        )
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxntp.data.documents import Document
-from jaxntp.data.store.format import ARRAY_FILES, COLUMNS
+from jaxntp.data.store.format import ARRAY_FILES, COLUMNS, Documents
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.machine import cores
 
@@ -23,14 +23,22 @@ _ENTRY = np.dtype([*COLUMNS.items(), ("digest", "S16")])
 _BUCKET_BITS = 6
 """The index is sorted in 64 parts, by the first bits of the hash."""
 _BATCHES_AT_ONCE = 2
+_TOKENS_AT_ONCE = 2**22
 _CHARACTERS_PER_CORE = 2**18
 _LONG_DOCUMENT = 2**22
 """A tokenizer may need hundreds of megabytes for one of these, so only one is encoded at a time."""
 
 
-def write_arrays(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer) -> dict[str, Any]:
+Encoded = Generator[tuple[np.ndarray, np.ndarray], None, None]
+"""Batches of documents: their ids end to end, and an entry for each, whose start counts from the batch's."""
+
+
+def _token_type(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+
+
+def write_arrays(folder: Path, batches: Encoded, tokenizer: Tokenizer) -> dict[str, Any]:
     """Returns what the manifest says about them."""
-    token_type = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     digests = {name: hashlib.sha256() for name in ARRAY_FILES}
     fingerprint, count, tokens = hashlib.sha256(), 0, 0
     with contextlib.ExitStack() as held:
@@ -42,7 +50,7 @@ def write_arrays(folder: Path, documents: Iterable[Document], tokenizer: Tokeniz
             files[f"{name}.bin"].write(content)
             digests[f"{name}.bin"].update(content)
 
-        for ids, entries in held.enter_context(contextlib.closing(_encoded(documents, tokenizer, token_type))):
+        for ids, entries in held.enter_context(contextlib.closing(batches)):
             entries["starts"] += tokens
             append("tokens", ids)
             _scatter(entries, buckets)
@@ -62,7 +70,7 @@ def write_arrays(folder: Path, documents: Iterable[Document], tokenizer: Tokeniz
         "tokens": tokens,
         "fingerprint": fingerprint.hexdigest(),
         "text_fingerprint": digests["hashes.bin"].hexdigest(),
-        "token_type": token_type,
+        "token_type": _token_type(tokenizer),
         "files": {name: digest.hexdigest() for name, digest in digests.items()},
     }
 
@@ -74,15 +82,13 @@ def _scatter(entries: np.ndarray, buckets: Sequence[IO[bytes]]) -> None:
         bucket.write(part.tobytes())
 
 
-def _encoded(
-    documents: Iterable[Document], tokenizer: Tokenizer, token_type: str
-) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+def encoded(documents: Iterable[Document], tokenizer: Tokenizer) -> Encoded:
     """Batches in order. The tokenizer's own threads encode one while Python reads the next and packs the last."""
     waiting: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
     pool = ThreadPoolExecutor(_BATCHES_AT_ONCE)
     try:
         for batch in _batches(documents, _CHARACTERS_PER_CORE * min(cores(), 16)):
-            waiting.append(pool.submit(_encode, batch, tokenizer, token_type))
+            waiting.append(pool.submit(_encode, batch, tokenizer))
             alone = len(batch[-1].text) > _LONG_DOCUMENT
             while len(waiting) > (0 if alone else _BATCHES_AT_ONCE):
                 yield waiting.popleft().result()
@@ -104,20 +110,32 @@ def _batches(documents: Iterable[Document], characters: int) -> Iterator[list[Do
         yield batch
 
 
-def _encode(batch: list[Document], tokenizer: Tokenizer, token_type: str) -> tuple[np.ndarray, np.ndarray]:
+def _encode(batch: list[Document], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     texts, hashes, cuts = zip(*batch, strict=True)
     bodies = tokenizer.encode_batch(list(map(tokenizer.body, texts)))
     lengths = np.fromiter(map(len, bodies), np.int64, len(bodies)) + 2
     ends = lengths.cumsum()
     starts = ends - lengths
-    ids, is_text = np.empty(ends[-1], token_type), np.ones(ends[-1], bool)
+    ids, is_text = np.empty(ends[-1], _token_type(tokenizer)), np.ones(ends[-1], bool)
     ids[starts], ids[ends - 1] = tokenizer.bos_id, tokenizer.eos_id
     is_text[starts] = is_text[ends - 1] = False
     ids[is_text] = np.concatenate(bodies)
+    return ids, _entries(ids, np.array(hashes, np.uint64), np.array(cuts), lengths)
 
-    entries = np.empty(len(batch), _ENTRY)
-    entries["hashes"], entries["cuts"] = np.array(hashes, np.uint64), cuts
-    entries["starts"], entries["lengths"] = starts, lengths
-    view, spans = ids.data, zip(starts.tolist(), ends.tolist(), strict=True)
+
+def stored(documents: Documents) -> Encoded:
+    """The batches that a whole store was written from."""
+    order = documents.starts.argsort()
+    ends = np.searchsorted(documents.starts[order], np.arange(0, len(documents.ids), _TOKENS_AT_ONCE))
+    for chosen in filter(len, np.split(order, ends)):
+        lengths, start = documents.lengths[chosen], documents.starts[chosen[0]]
+        ids = np.array(documents.ids[start : start + lengths.sum(dtype=np.int64)])
+        yield ids, _entries(ids, documents.hashes[chosen], documents.cuts[chosen], lengths)
+
+
+def _entries(ids: np.ndarray, hashes: np.ndarray, cuts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    entries, ends = np.empty(len(hashes), _ENTRY), lengths.cumsum(dtype=np.int64)
+    entries["hashes"], entries["cuts"], entries["starts"], entries["lengths"] = hashes, cuts, ends - lengths, lengths
+    view, spans = ids.data, zip(entries["starts"].tolist(), ends.tolist(), strict=True)
     entries["digest"] = [hashlib.sha256(view[start:end]).digest()[:16] for start, end in spans]
-    return ids, entries
+    return entries

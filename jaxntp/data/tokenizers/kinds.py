@@ -20,6 +20,7 @@ from jaxntp.machine import cores
 INFO_FILE = "tokenizer_info.json"
 SPACE = "\u2581"
 """How SentencePiece spells a space."""
+USUAL_MARKERS = (*MARKER_PAIRS, ("<|begin_of_text|>", "<|end_of_text|>"), ("<bos>", "<eos>"), ("[BOS]", "[EOS]"))
 _CHUNK = 2**16
 _CHUNKS = re.compile(f".{{1,{_CHUNK}}}.*?(?:(?<=\\S)(?= )|\\Z)", re.DOTALL)
 
@@ -49,6 +50,8 @@ class Tokenizer(abc.ABC):
     """The ids of tokens that a Hugging Face folder declares beside that file."""
     fit: Fit | None = None
     """None unless jaxntp trained it."""
+    stops: tuple[int, ...] = ()
+    """Other ids at which sampling ends. They change no token, so they are no part of the fingerprint."""
 
     def encode(self, text: str) -> list[int]:
         """No markers are added."""
@@ -67,6 +70,8 @@ class Tokenizer(abc.ABC):
         info: dict[str, Any] = {"kind": self.kind, "markers": self.markers, "fingerprint": self.fingerprint, "fit": fit}
         if self.added:
             info["added"] = self.added
+        if self.stops:
+            info["stops"] = self.stops
         write_file(path / INFO_FILE, json.dumps(info, indent=2).encode() + b"\n")
 
     @functools.cached_property
@@ -99,6 +104,21 @@ class Tokenizer(abc.ABC):
     def _foreign_markers(self) -> list[tuple[str, str]]:
         """A spelling that is a token already, such as a chat model's `<|im_start|>`, keeps its own meaning."""
         return [pair for pair in MARKER_PAIRS if len(self.encode(pair[0])) > 1]
+
+    def spelling(self, token: int) -> str | None:
+        """As the vocabulary has it, where an id is that of a named token."""
+        return None
+
+    def within(self, rows: int) -> Tokenizer:
+        """Without the added tokens, such as one for padding, that an embedding of `rows` has no place for."""
+        if self.vocab_size <= rows:
+            return self
+        smaller = self._without_added(rows)
+        smaller.stops = self.stops
+        return smaller
+
+    def _without_added(self, first: int) -> Tokenizer:
+        return self
 
     @abc.abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -212,6 +232,14 @@ class SentencePieceTokenizer(_SplittingTokenizer):
         if all(map(processor.is_byte, as_bytes)) and SPACE not in "".join(processor.encode("a", return_type=str)):
             self._reserved[SPACE] = as_bytes
 
+    def spelling(self, token: int) -> str | None:
+        added = (string for string, number in self.added.items() if number == token)
+        return next(added, self._processor.id_to_piece(token) if token < len(self._processor) else None)
+
+    def _without_added(self, first: int) -> Tokenizer:
+        added = {string: token for string, token in self.added.items() if token < first}
+        return SentencePieceTokenizer(self.model, self.markers, added)
+
     def _encode_plain(self, texts: list[str]) -> list[np.ndarray]:
         encode = functools.partial(self._processor.encode, return_type="numpy", num_threads=cores())
         if max(map(len, texts), default=0) <= _CHUNK or not self._words_are_separate:
@@ -264,8 +292,7 @@ class HuggingFaceTokenizer(Tokenizer):
             backend.model.dropout = None
         begin, end = (backend.id_to_token(name) if isinstance(name, int) else name for name in markers)
         if end is None:
-            usual = (*MARKER_PAIRS, ("<|begin_of_text|>", "<|end_of_text|>"), ("<bos>", "<eos>"), ("[BOS]", "[EOS]"))
-            found = (pair for pair in usual if backend.token_to_id(pair[1]) is not None)
+            found = (pair for pair in USUAL_MARKERS if backend.token_to_id(pair[1]) is not None)
             usual_begin, end = next(found, ("<s>", "</s>"))
             begin = begin or (usual_begin if backend.token_to_id(usual_begin) is not None else None)
         self.markers = (begin or end, end)
@@ -274,6 +301,14 @@ class HuggingFaceTokenizer(Tokenizer):
         ids = backend.get_vocab()
         self.bos_id, self.eos_id = (ids[marker] for marker in self.markers)
         self.vocab_size = max(ids.values()) + 1
+
+    def spelling(self, token: int) -> str | None:
+        return self._backend.id_to_token(token) if token < self.vocab_size else None
+
+    def _without_added(self, first: int) -> Tokenizer:
+        spec = json.loads(self.model)
+        spec["added_tokens"] = [token for token in spec.get("added_tokens", []) if token["id"] < first]
+        return HuggingFaceTokenizer(json.dumps(spec).encode(), self.markers)
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)

@@ -32,7 +32,7 @@ def add_cells(page: Page, runs: list[Run]) -> None:
     rows = [
         (
             run.name,
-            *(value if type(value := run.settings[key]) in (int, float) else keys.shown(value) for key in varied),
+            *(value if type(value := run.settings.get(key)) in (int, float) else keys.shown(value) for key in varied),
             *(seed.number, seed.summary["steps"], seed.summary["epochs"], *map(found.get, names)),
         )
         for run, seed, found in cells
@@ -53,10 +53,10 @@ def add_figures(page: Page, runs: list[Run]) -> None:
 
 
 def _against(page: Page, key: str, caption: str, lines: list[list[Run]], others: list[str], *, joined: bool) -> None:
-    values = sorted({run.settings[key] for line in lines for run in line}, key=keys.order)
+    values = sorted({run.settings.get(key) for line in lines for run in line}, key=keys.order)
     cells = {run.name: list(map(measures.of_cell, run.seeds)) for line in lines for run in line}
     names = [name for name in _DRAWN if all(name in cell for each in cells.values() for cell in each)]
-    parting = [each for each in others if len({line[0].settings[each] for line in lines}) > 1]
+    parting = [each for each in others if len({line[0].settings.get(each) for line in lines}) > 1]
     rows, ticks = -(-len(names) // 3), range(0, len(values), -(-len(values) // _MOST_TICKS))
     labels = [textwrap.shorten(keys.shown(values[tick]), 24, placeholder="…") for tick in ticks]
     turned: dict[str, Any] = {"rotation": 40, "ha": "right"} if sum(map(len, labels)) > 22 else {}
@@ -64,7 +64,7 @@ def _against(page: Page, key: str, caption: str, lines: list[list[Run]], others:
     with page.figure(f"by-{key}", caption, **layout) as (figure, axes):
         for panel, name in zip(axes, names, strict=True):
             for index, line in enumerate(lines):
-                places, look = [values.index(run.settings[key]) for run in line], style.series(index)
+                places, look = [values.index(run.settings.get(key)) for run in line], style.series(index)
                 seeds = [[cell[name] for cell in cells[run.name]] for run in line]
                 label = keys.spelled(line[0], parting)[:80] if panel is axes[0] else None
                 panel.plot(places, list(map(np.mean, seeds)), ls="-" * joined, label=label, **look)

@@ -11,12 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jaxntp.analysis.certifying.sentences import rounded_up
+from jaxntp.runs.metrics import scored
 from jaxntp.study import style
 from jaxntp.study.history import History, column
-from jaxntp.study.report.page import Page
+from jaxntp.study.report.page import Column, Page
 
 LOSS = "loss (nats per token)"
-HOLLOW = "Lines are on a fixed sample; a hollow last point is on the whole test split."
+HOLLOW = "Lines are on a fixed sample; a hollow last point is on all of the text."
 _BEHIND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
@@ -52,6 +53,28 @@ def losses(page: Page, history: History, guessing: float, unigram: float | None)
         plot_evaluations(gap, steps, test - train, sampled, **style.series(2))
         gap.set(xlabel="step", ylabel="test − train (nats per token)")
         gap.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+
+
+def other_texts(page: Page, history: History) -> None:
+    """The validation sets, and the test split by the parts of a mixture."""
+    texts = {name: keys for row in history.evaluations for name, keys in scored(row).items()}
+    texts = {name: keys for name, keys in texts.items() if name not in ("train", "test")}
+    if not texts:
+        return
+    caption = "The loss on each validation set, and on each mixture part's test documents. Lower is better. " + HOLLOW
+    rows = []
+    with page.figure("validation", caption, height=max(2.4, 0.2 * len(texts))) as (figure, (panel,)):
+        lines = []
+        for index, (name, (loss, tokens)) in enumerate(texts.items()):
+            own = [row for row in history.evaluations if loss in row]
+            sampled = sum(row[tokens] == own[0][tokens] for row in own)
+            plot_evaluations(panel, column(own, "step"), column(own, loss), sampled, **style.series(index))
+            lines.append(panel.lines[-2])
+            rows += [(name, row["step"], row[loss], row[tokens]) for row in own]
+        panel.set(xlabel="step", ylabel=LOSS)
+        figure.legend(lines, texts, loc="outside right upper")
+    columns = [Column("text"), Column("step", ","), Column("loss", ".4f"), Column("tokens", ",")]
+    page.table("validation", "The same, in nats per token.", columns, rows, folded=True)
 
 
 def by_position(page: Page, summary: dict[str, Any]) -> None:

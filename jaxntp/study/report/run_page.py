@@ -63,7 +63,7 @@ def build(run: RunFolder) -> Page:
     changes = [
         (key, value if type(value) in (int, float) else str(value))
         for key, value in settings
-        if value not in (None, "")
+        if value not in (None, "", {})
     ]
     page.table(
         "settings", "The run's config, resolved.", [Column("key"), Column("value", ".12g")], changes, folded=True
@@ -125,6 +125,8 @@ def _on_training(config: Config, record: Json, history: History, summary: Json |
     best = min(history.evaluations, key=lambda row: row["eval/test_loss"])
     if best["eval/test_loss"] < test - 0.05 and best["eval/test_tokens"] == last["eval/test_tokens"]:
         lines.append(f"The test loss was lower at step {best['step']:,}: {best['eval/test_loss']:.3f}.")
+    if config.data.mixture:
+        lines.append("These losses are of the mixture's documents pooled, each part by its size and not by its weight.")
     if config.data.test:
         lines.append("The test text is another corpus, so the gap includes the difference between the two.")
     elif splits["test"]["documents"] < FEW_DOCUMENTS:
@@ -210,6 +212,7 @@ def _add_losses(page: Page, config: Config, history: History, summary: Json | No
         ]
         caption = f"Evaluations, in nats per token at length {config.eval_len}. Only a run's last scores all test text."
         page.table("evaluations", caption, [*columns, Column("test tokens", ",")], rows, folded=True)
+    run_figures.other_texts(page, history)
     if summary is not None and "test_loss_by_position" in summary:
         run_figures.by_position(page, summary)
 

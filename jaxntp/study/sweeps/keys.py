@@ -23,7 +23,8 @@ class Difference(NamedTuple):
 
 def varied(runs: Sequence[Run]) -> list[str]:
     settings = [run.settings for run in runs]
-    return [key for key in settings[0] if key != "train.seed" and len({each[key] for each in settings}) > 1]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if key != "train.seed" and len({each.get(key) for each in settings}) > 1]
 
 
 def shown(value: Any) -> str:
@@ -33,7 +34,7 @@ def shown(value: Any) -> str:
 
 
 def spelled(run: Run, keys: Sequence[str]) -> str:
-    return ", ".join(f"{key}={shown(run.settings[key])}" for key in keys)
+    return ", ".join(f"{key}={shown(run.settings.get(key))}" for key in keys)
 
 
 def order(value: Any) -> tuple[bool, Any]:
@@ -46,7 +47,7 @@ def lines(runs: Sequence[Run], key: str) -> list[list[Run]]:
     others = [each for each in varied(runs) if each != key]
     groups: dict[tuple[Any, ...], dict[Any, Run]] = collections.defaultdict(dict)
     for run in runs:
-        groups[tuple(run.settings[each] for each in others)].setdefault(run.settings[key], run)
+        groups[tuple(run.settings.get(each) for each in others)].setdefault(run.settings.get(key), run)
     return [[group[value] for value in sorted(group, key=order)] for group in groups.values() if len(group) > 1]
 
 

@@ -52,7 +52,11 @@ class Run:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        return self.config.flat()
+        """Each part of a mixture has its own keys, so that a weight can be swept."""
+        flat = self.config.flat()
+        del flat["data.validation"]
+        parts = flat.pop("data.mixture").items()
+        return flat | {f"data.mixture.{name}.{key}": value for name, part in parts for key, value in part.items()}
 
     @property
     def numbers(self) -> list[int]:

@@ -14,7 +14,7 @@ import pytest
 
 from jaxntp.config import DataConfig
 from jaxntp.data.documents import Cut
-from jaxntp.data.readers import plain_text, records, tables
+from jaxntp.data.readers import json_files, plain_text, records
 from jaxntp.data.store.preparing import open_store
 from jaxntp.data.tokenizers.kinds import ByteTokenizer
 from jaxntp.errors import UserError
@@ -42,6 +42,12 @@ def zstd(content):
     return pyarrow.compress(content, "zstd", asbytes=True)
 
 
+def with_long_window(content):
+    """A frame that does not know its size asks for its whole window, as from `zstd --long=31` on a pipe."""
+    packer = records.zstd.ZstdCompressor(options={records.zstd.CompressionParameter.window_log: 31})
+    return packer.compress(content) + packer.flush()
+
+
 BOM = "\ufeff".encode()
 ARRAY = json.dumps([{"text": text} for text in TEXTS], indent=1).encode()
 SAME = {
@@ -58,6 +64,21 @@ SAME = {
     "a.jsonl.xz": lzma.compress(lines()),
     "array.json": ARRAY,
     "array.json.zst": zstd(BOM + b"\r\n" + ARRAY),
+    "wrapped.json": json.dumps(
+        {"version": 2, "tags": [{"id": 1}], "data": json.loads(ARRAY), "n": []}, indent=2
+    ).encode(),
+    "wrapped-in-a-line.json": json.dumps({"data": json.loads(ARRAY)}).encode(),
+    "indented-objects.json": "\n".join(
+        json.dumps({"text": text, "of": [{"text": "no"}]}, indent=2) for text in TEXTS
+    ).encode(),
+    "null.jsonl": lines() + b'{"text": null}',
+    "null.parquet": parquet(text=[None, *TEXTS]),
+    "shard.jsonl.00": lines(),
+    "shard.jsonl.aa.gz": gzip.compress(lines()),
+    "shard.csv-00001-of-00010": table(","),
+    "long-window.jsonl.zst": with_long_window(lines()),
+    "titled.csv": b"Export of 3 May,\nnotes: none, so far\n\n" + table(","),
+    "commented.tsv": b"# id\tbody\n" + table("\t"),
     "a.csv": table(","),
     "windows.CSV": BOM + table(",", "Text").replace(b"\n", b"\r\n"),
     "semicolons.csv": b"\n" + table(";", end="\n\n"),
@@ -131,10 +152,10 @@ def test_many_long_files_stay_whole(tmp_path, as_bytes):
 
 @pytest.mark.parametrize("block", [1, 7, 64])
 def test_a_json_array_reads_alike_wherever_its_blocks_end(block, monkeypatch):
-    monkeypatch.setattr(tables, "_BLOCK", block)
+    monkeypatch.setattr(json_files, "_BLOCK", block)
     content = json.dumps([{"n": -1.5e-7, "ok": False, "text": text} for text in TEXTS]).encode()
     file = records.TextFile(io.BytesIO(content), "a", "utf-8")
-    assert [text for text, _ in tables.json_array_records(file, "text")] == TEXTS
+    assert [text for text, _ in json_files.json_records(file, "text")] == TEXTS
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "gb18030"])
@@ -151,7 +172,6 @@ SKIPPABLE = {
     "broken.jsonl": (GOOD + b'{"text": "tw', r"line 2: this is not JSON"),
     "deep.jsonl": (GOOD + b"[" * 100_000, r"line 2: this is not JSON"),
     "field.jsonl": (GOOD + b'{"id": 1, "body": "x"}', r"line 2: .*the fields are 'id', 'body'.*--field"),
-    "null.jsonl": (GOOD + b'{"text": null}', r"line 2: the field 'text' is null"),
     "string.jsonl": (GOOD + b'"two"', r"line 2: the record is not an object"),
     "surrogate.jsonl": (GOOD + b'{"text": "\\ud83e"}', r"line 2: .*half of a surrogate pair"),
     "byte.json": (b'[{"text": "one"},\n{\n"text": "\xe9"}]', r"line 3: byte 0xe9"),
@@ -159,7 +179,6 @@ SKIPPABLE = {
     "byte.csv": (b'text\n"a\n\xe9"\none\n', r"line 3: byte 0xe9"),
     "commas.csv": (b"\nid,text\n1,one\n2,a, b\n", r"line 4: the record has 3 fields and the header 2"),
     "byte.txt": (b"one\n\nb\nc \x92\n", r"line 4: byte 0x92"),
-    "null.parquet": (parquet(text=["one", None]), r"row 2: the field 'text' is null"),
 }
 LONG = b"".join(b'{"text": "%d"}\n' % number**3 for number in range(30_000))
 FATAL = {
@@ -167,13 +186,24 @@ FATAL = {
     "cut.jsonl.zst": (zstd(LONG)[:-2000], r"line 2\d{4}: the file is cut off"),
     "cut.txt.gz": (gzip.compress(b"one\n")[:-4], r"line \d: the file is cut off"),
     "plain.txt.gz": (b"one\n", r"line 1: the file is cut off or damaged"),
-    "cut.json": (b'[{"text": "one"},\n{"text": "two"}', r"line 2: the JSON array is broken or cut off"),
-    "broken.json": (b'[{"text": "one"},\n\n{"text" "two"}]', r"line 3: the JSON array is broken"),
+    "cut.json": (b'[{"text": "one"},\n{"text": "two"}', r"line 2: the JSON is broken or cut off"),
+    "broken.json": (b'[{"text": "one"},\n\n{"text" "two"}]', r"line 3: the JSON is broken"),
     "cut.csv": (b'text\none\n"two\nthree', r"line 3: the quoting is broken"),
     "field.csv": (b"id;body\n1;one\n", r"line 1: .*the fields are 'id', 'body'"),
     "twice.csv": (b"text,text\na,b\n", r"line 1: two columns"),
     "field.parquet": (parquet(id=[1], body=["one"]), r"the fields are 'id', 'body'"),
     "cut.parquet": (parquet(text=TEXTS)[:-9], r"not a whole Parquet file"),
+    "body.csv": (b"kind,body\ntext,one\nimage,two\n", r"line 1: .*the fields are 'kind', 'body'"),
+    "open-quote.tsv": (b'id\ttext\n1\t"Wait.\n2\tNo.\n3\tGo."\n4\tYes.\n', r"line 2: these 3 lines.*--quoting none"),
+    "two-lists.json": (
+        b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}',
+        r"both train and test.*--field train.text",
+    ),
+    "pointer.parquet": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", r"Git LFS"),
+    "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\r\noid sha256:00\r\nsize 9\r\n", r"Git LFS"),
+    "gzip.jsonl": (gzip.compress(GOOD), r"is a gzip file.*\.gz"),
+    "zstd.jsonl.gz": (zstd(GOOD), r"is a zstd file.*\.zst"),
+    "parquet.csv": (parquet(text=TEXTS), r"is a Parquet file"),
     "a.tar.gz": (gzip.compress(b"one"), r"Unpack"),
     "empty.jsonl": (b"\n", r"holds no documents"),
 }
@@ -256,6 +286,43 @@ def test_what_a_folder_leaves_out_is_said(tmp_path, jsonl, as_bytes, texts_of, c
 def test_the_field_and_the_format_can_be_chosen(tmp_path, as_bytes, texts_of):
     (tmp_path / "shard-0").write_bytes(lines("body", text="other"))
     assert texts_of(as_bytes(tmp_path / "shard-0", format="json", field="body")) == sorted(TEXTS)
+
+
+NESTED = [{"doc": {"Text": text}} for text in TEXTS] + [{"doc": None}]
+UNQUOTED = ['"Wait," she said.', "No.", '"Go', 'on."']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        ("a.jsonl", "\n".join(map(json.dumps, NESTED)).encode(), {"field": "doc.text"}, TEXTS),
+        ("a.json", json.dumps({"rows": NESTED}, indent=1).encode(), {"field": "doc.text"}, TEXTS),
+        ("a.parquet", parquet(doc=[each["doc"] for each in NESTED]), {"field": "doc.text"}, TEXTS),
+        ("dots.jsonl", lines("doc.text"), {"field": "doc.text"}, TEXTS),
+        ("b.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', {"field": "test.text"}, ["b"]),
+        ("a.tsv", b"a1\t1\tone, two\na2\t0\t three\n", {"field": "3"}, ["one, two", " three"]),
+        ("a.csv", table(",").partition(b"\n")[2], {"field": "2"}, TEXTS),
+        ("years.csv", b"id,2\n1,one\n", {"field": "2"}, ["one"]),
+        ("bare.tsv", "".join(f"1\t{text}\n" for text in ["text", *UNQUOTED]).encode(), {}, UNQUOTED),
+        ("open.tsv", b'id\ttext\n1\t"Go\n2\ton."\n', {"quoting": "none"}, ['"Go', 'on."']),
+        ("open.tsv", b'id\ttext\n1\t"Go\n2\ton."\n', {"quoting": "csv"}, ["Go\n2\ton."]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_text_is_found_inside_a_record_and_in_a_table_of_any_top(
+    name, content, options, expected, tmp_path, as_bytes, texts_of
+):
+    (tmp_path / name).write_bytes(content)
+    assert texts_of(as_bytes(tmp_path / name, **options)) == sorted(expected)
+
+
+def test_a_null_is_counted_as_empty_and_a_source_given_twice_is_said(tmp_path, as_bytes, caplog):
+    caplog.set_level(logging.INFO, "jaxntp")
+    (tmp_path / "a.jsonl").write_bytes(SAME["null.jsonl"])
+    assert len(as_bytes(tmp_path / "a.jsonl")) == len(TEXTS)
+    assert "without text, left out: 1" in caplog.text and "twice" not in caplog.text
+    assert len(as_bytes(tmp_path / "a.jsonl", tmp_path / "*.jsonl")) == len(TEXTS)
+    assert re.search(r"given twice.*a\.jsonl.*data\.mixture", caplog.text)
 
 
 def test_a_tfds_dataset_gives_its_documents(tmp_path, monkeypatch, jsonl, as_bytes, texts_of):

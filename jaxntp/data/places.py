@@ -1,0 +1,67 @@
+"""Files on a disk or in a gs:// bucket, alike."""
+
+from __future__ import annotations
+
+import glob
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from etils import epath
+
+from jaxntp.errors import UserError
+
+Place: TypeAlias = Path | epath.Path
+
+
+class Stamp(NamedTuple):
+    """It changes whenever a file's content does."""
+
+    size: int
+    version: tuple[Any, ...]
+
+
+def in_bucket(place: epath.PathLike) -> bool:
+    return "://" in os.fspath(place)
+
+
+def located(name: epath.PathLike) -> Place:
+    if not in_bucket(name):
+        return Path(name).expanduser()
+    if not os.fspath(name).startswith("gs://"):
+        raise UserError(f"{name} is neither a local path nor a gs:// one. Copy it to a disk or to such a bucket.")
+    return epath.Path(name)
+
+
+def stamp(place: Place) -> Stamp:
+    if in_bucket(place):
+        return _of_object(_client().info(os.fspath(place)))
+    status = Path(place).stat()
+    return Stamp(status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def matches(source: str) -> list[Place]:
+    """The file or folder of that name, or else those that it matches as a glob."""
+    place = located(source)
+    if not in_bucket(place):
+        found = [source and place] if place.exists() else glob.glob(os.fspath(place), recursive=True)  # noqa: PTH207
+        return sorted(Path(name) for name in found if name)
+    if place.exists():
+        return [place]
+    return [epath.Path(f"gs://{name}") for name in sorted(_client().glob(source))]
+
+
+def objects_under(folder: Place) -> dict[Place, Stamp]:
+    """At any depth, from one listing."""
+    found = _client().find(os.fspath(folder), detail=True)
+    return {epath.Path(f"gs://{name}"): _of_object(found[name]) for name in sorted(found) if not name.endswith("/")}
+
+
+def _of_object(described: dict[str, Any]) -> Stamp:
+    return Stamp(int(described["size"]), (described.get("generation"),))
+
+
+def _client() -> Any:
+    import fsspec
+
+    return fsspec.filesystem("gcs", use_listings_cache=False)

@@ -1,0 +1,115 @@
+"""`hf:NAME[/CONFIG][:SPLIT]`, through the `datasets` library."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxntp.config.data import DataConfig
+from jaxntp.data.digests import digest_of, file_digest
+from jaxntp.data.readers.columns import batch_records
+from jaxntp.data.readers.records import Record
+from jaxntp.data.writes import NO_ROOM, failed_write
+from jaxntp.errors import UserError
+from jaxntp.root_logger import root_logger_kept
+
+_log = logging.getLogger(__name__)
+
+PREFIX = "hf:"
+
+
+def absolute(source: str) -> str:
+    """A local folder is named so that the working directory does not matter."""
+    name, colon, split = source.removeprefix(PREFIX).partition(":")
+    return f"{PREFIX}{os.path.normpath(Path(name).expanduser().absolute())}{colon}{split}" if _local(name) else source
+
+
+def _local(name: str) -> tuple[str, str | None] | None:
+    """A folder, or a config that the dataset card of a folder lists."""
+    path = Path(name).expanduser()
+    card = path.parent / "README.md"
+    listed = (
+        re.findall(rb"config_name: *['\"]?([^'\"\s]+)", card.read_bytes()) if "/" in name and card.is_file() else []
+    )
+    if os.fsencode(path.name) in listed:
+        return os.fspath(path.parent), path.name
+    return (os.fspath(path), None) if name and path.is_dir() else None
+
+
+def _readings(name: str) -> list[tuple[str, str | None]]:
+    """The dataset and the config that it may mean. `a/b` is an owner's dataset, or else a config of an older name."""
+    if local := _local(name):
+        return [local]
+    parts = name.split("/")
+    if not all(parts) or parts[0].startswith((".", "~")) or len(parts) > 3 or Path(parts[0]).exists():
+        raise UserError(f"{PREFIX}{name} is no folder here, and not of the form hf:OWNER/NAME[/CONFIG][:SPLIT].")
+    if len(parts) == 3:
+        return [("/".join(parts[:2]), parts[2])]
+    return [(name, None), *([(parts[0], parts[1])] if len(parts) == 2 else [])]
+
+
+class Dataset:
+    """One split. The library keeps what it downloads in its own cache, under `$HF_HOME`."""
+
+    def __init__(self, source: str) -> None:
+        self.name = source
+        name, _, split = source.removeprefix(PREFIX).partition(":")
+        self._split = split or "train"
+        with _explained(source), root_logger_kept():
+            self._dataset = _loaded(_readings(name), self._split)
+        self._files = [Path(file["filename"]) for file in self._dataset.cache_files]
+        self.size = max(self._dataset.data.nbytes, 1)
+
+    def digest(self) -> str:
+        return digest_of([self._split, *map(file_digest, self._files)])
+
+    def records(self, config: DataConfig, few: bool, report: Callable[[int], None]) -> Iterator[Record]:
+        batches = self._dataset.with_format("arrow").iter(256)
+        for number, record in enumerate(batch_records(batches, self.name, config.field, config.encoding, "Arrow")):
+            yield record
+            if number % 256 == 0:
+                report(self.size * number // len(self._dataset))
+
+
+def _loaded(readings: list[tuple[str, str | None]], split: str) -> Any:
+    import datasets
+
+    (name, config), *others = readings
+    with contextlib.ExitStack() as restore:
+        # Its bars show the time that a download has left, where ours are shown.
+        if not _log.isEnabledFor(logging.INFO) and datasets.is_progress_bar_enabled():
+            datasets.disable_progress_bars()
+            restore.callback(datasets.enable_progress_bars)
+        try:
+            return datasets.load_dataset(name, config, split=split, keep_in_memory=False)
+        except datasets.exceptions.DatasetNotFoundError as first:
+            if not others or "gated" in str(first):
+                raise
+            try:
+                return _loaded(others, split)
+            except datasets.exceptions.DatasetNotFoundError:
+                raise first from None
+
+
+@contextlib.contextmanager
+def _explained(source: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except ImportError as error:
+        raise UserError(f"{source} needs a package ({error}). Run `pip install 'jaxntp[datasets]'`.") from None
+    except Exception as error:  # The library lets through those of its HTTP client and of every format's reader.
+        cause = error.__cause__ or error
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            raise failed_write(cause.filename or source, cause, "set HF_HOME") from None
+        reason = " ".join(f"{error} {cause if cause is not error else ''}".split())[:600]
+        raise UserError(
+            f"{source} cannot be read ({reason}). Check it against hf:OWNER/NAME[/CONFIG][:SPLIT]. A private or gated "
+            "dataset needs `hf auth login`, and a folder from `save_to_disk` is given without hf:."
+        ) from None

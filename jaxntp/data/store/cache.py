@@ -1,0 +1,141 @@
+"""A store is written once, by one process, in a folder that the user names or in this machine's cache."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxntp import progress
+from jaxntp.data import locks
+from jaxntp.data.digests import digest_of, file_digest
+from jaxntp.data.places import Place
+from jaxntp.data.readers.finding import MissingSource
+from jaxntp.data.store.format import (
+    ARRAY_FILES,
+    FORMAT_VERSION,
+    MANIFEST,
+    UNFINISHED,
+    DamagedStore,
+    Store,
+    read_versioned,
+)
+from jaxntp.data.tokenizers.kinds import INFO_FILE, Tokenizer
+from jaxntp.data.writes import copy_file, write_file, writing
+from jaxntp.errors import UserError
+from jaxntp.machine import cache_folder
+
+_log = logging.getLogger(__name__)
+
+LOCK = ".jaxntp-lock"
+_STORE_FILES = (MANIFEST, *ARRAY_FILES, INFO_FILE, "tokenizer.model", "tokenizer.json")
+
+
+def cache_entry(key: str) -> Path:
+    return cache_folder() / "corpora" / key[:32]
+
+
+def cached_store(key: str, write: Callable[[Path], dict[str, Any]]) -> Store:
+    """`write` fills a folder and returns the manifest. It is called only if the cache holds no sound copy."""
+    folder = cache_entry(key)
+    if folder.is_symlink():
+        with contextlib.suppress(DamagedStore):
+            return _sound_store(folder)
+        with writing(folder):
+            folder.unlink(missing_ok=True)
+    return made_once(folder, write)
+
+
+def made_once(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Store:
+    """Whoever comes second waits and then finds the store. A killed writer leaves no manifest, and no lock held."""
+    with contextlib.suppress(DamagedStore):
+        return _sound_store(folder)
+    with writing(folder), _locked(folder) as confirm:
+        with contextlib.suppress(DamagedStore):
+            return _sound_store(folder)
+        (folder / UNFINISHED).touch()
+        _remove_store(folder)
+        try:
+            with (folder / UNFINISHED).open("wb") as file:
+                file.write(json.dumps(write(folder), indent=2).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except BaseException:
+            _remove_store(folder)
+            (folder / UNFINISHED).unlink()
+            raise
+        confirm()
+        (folder / UNFINISHED).replace(folder / MANIFEST)
+    return Store(folder, just_written=True)
+
+
+def _sound_store(folder: Path) -> Store:
+    store = Store(folder)
+    try:
+        store.tokenizer  # noqa: B018 (loading it checks it)
+    except UserError as error:
+        raise DamagedStore(str(error)) from None
+    return store
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[Callable[[], None]]:
+    refusal = f"Another process has taken over preparing {folder}. Run the same command again."
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as held:
+        for attempt in itertools.count():
+            with contextlib.suppress(locks.Busy):
+                confirm = held.enter_context(locks.exclusive(folder / LOCK, refusal))
+                break
+            if not attempt:
+                _log.info("waiting for another process that is preparing %s", folder)
+            time.sleep(0.2)
+        yield confirm
+
+
+def _remove_store(folder: Path) -> None:
+    for name in _STORE_FILES:
+        (folder / name).unlink(missing_ok=True)
+
+
+def store_key(text_digest: str, tokenizer: Tokenizer | int) -> str:
+    return digest_of([FORMAT_VERSION, text_digest, tokenizer if isinstance(tokenizer, int) else tokenizer.fingerprint])
+
+
+def fetched(key: str, source: Place, tokenizer: Callable[[], Tokenizer]) -> Store:
+    """The cache's copy of a store that may be in a bucket, where it cannot be mapped."""
+
+    def fetch(folder: Path) -> dict[str, Any]:
+        if not (source / MANIFEST).exists():
+            raise MissingSource(f"{source}, which held its tokens, is gone.")
+        manifest = read_versioned(source / MANIFEST)
+        for name in ARRAY_FILES:
+            if not (source / name).exists():
+                raise MissingSource(f"{source / name} is gone.")
+        _copy_arrays(source, folder, manifest, "fetching the corpus")
+        for name in ARRAY_FILES:
+            if file_digest(folder / name) != manifest["files"][name]:
+                raise MissingSource(f"{source / name} is damaged.")
+        tokenizer().save(folder)
+        return manifest
+
+    return cached_store(key, fetch)
+
+
+def copy_store(store: Store, tokenizer: Tokenizer, target: Place) -> None:
+    tokenizer.save(target)
+    _copy_arrays(store.folder, target, store.manifest, "copying the corpus")
+    write_file(target / MANIFEST, (store.folder / MANIFEST).read_bytes())
+
+
+def _copy_arrays(source: Place, target: Place, manifest: dict[str, Any], stage: str) -> None:
+    size = manifest["tokens"] * int(manifest["token_type"][-1])
+    advance = progress.counter(stage, size)
+    for name in ARRAY_FILES:
+        copy_file(source / name, target / name, advance if name == "tokens.bin" else None)

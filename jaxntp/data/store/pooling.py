@@ -1,0 +1,80 @@
+"""The parts of a mixture as one store, so that splits, copies and certificates are as for any corpus."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any
+
+from jaxntp import progress
+from jaxntp.config.checks import require
+from jaxntp.config.data import DataConfig, reader_settings
+from jaxntp.data.digests import digest_of
+from jaxntp.data.readers.sources import LeftOut, Text
+from jaxntp.data.store.cache import store_key
+from jaxntp.data.store.format import Documents, Store
+from jaxntp.data.store.preparing import (
+    given_or_trained,
+    open_store,
+    prepared_store,
+    require_tokenizer,
+    through_cache,
+    with_tokenizer,
+)
+from jaxntp.data.store.writing import Encoded, stored, write_arrays
+from jaxntp.data.tokenizers.kinds import Tokenizer
+
+
+def open_pool(config: DataConfig, tokenizer: Tokenizer | int) -> Store:
+    """Through the cache. A number asks for the tokenizer of a prepared part, or else for one trained on all parts."""
+    sources = {name: config.mixture[name].sources for name in sorted(config.mixture)}
+    prepared = {name: store for name, each in sources.items() if (store := prepared_store(each))}
+    for name, store in prepared.items():
+        if isinstance(tokenizer, int):
+            tokenizer = store.tokenizer
+        require_tokenizer(store, tokenizer, sources[name][0])
+    texts = {name: Text(each, config) for name, each in sources.items() if name not in prepared}
+    digests = {name: text.digest() for name, text in texts.items()}
+    digest = digest_of(digests | {name: store.manifest["files_digest"] for name, store in prepared.items()})
+
+    def write(folder: Path) -> dict[str, Any]:
+        sample = itertools.chain.from_iterable(text.documents("sampling for the tokenizer") for text in texts.values())
+        chosen, first_hash = given_or_trained(tokenizer, sample)
+        stores = [prepared.get(name) or open_store(each, config, chosen) for name, each in sources.items()]
+        manifests = dict(zip(sources, (store.manifest for store in stores), strict=True))
+        contents = [each.get("content_digest") for each in manifests.values()]
+        pool = {
+            "key": store_key(digest, tokenizer),
+            "files_digest": digest,
+            "content_digest": contents[0] if len(contents) == 1 else digest_of(contents),
+            "sources": list(config.training_sources),
+            "reader": reader_settings(config),
+            "left_out": dataclasses.asdict(LeftOut.together(each["left_out"] for each in manifests.values())),
+            "cut_files": sorted({digits for each in manifests.values() for digits in each["cut_files"]}),
+            "parts": {
+                name: {key: each.get(key) for key in ("fingerprint", "tokens", "text_fingerprint", "content_digest")}
+                for name, each in manifests.items()
+            },
+        }
+        return with_tokenizer(folder, pool | write_arrays(folder, _in_turn(stores), chosen), chosen, first_hash)
+
+    return through_cache(digest, tokenizer, write)
+
+
+def _in_turn(stores: list[Store]) -> Encoded:
+    advance = progress.counter("pooling the mixture", sum(store.manifest["tokens"] for store in stores))
+    for store in stores:
+        for ids, entries in stored(store.documents):
+            yield ids, entries
+            advance(len(ids))
+
+
+def by_part(pool: Store, documents: Documents) -> dict[str, Documents]:
+    """Those of a pool's `documents` that came from each part. A part's tokens lie together."""
+    require("parts" in pool.manifest, "This run draws on a mixture, so name its text with data.mixture.")
+    found, start = {}, 0
+    for name, part in pool.manifest["parts"].items():
+        found[name] = documents.select((documents.starts >= start) & (documents.starts < start + part["tokens"]))
+        start += part["tokens"]
+    return found

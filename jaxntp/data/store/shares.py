@@ -1,0 +1,143 @@
+"""One corpus prepared by many tasks, each on its share of the files, and then joined.
+
+A share is written in pieces of whole files. Each is named after its content, so a task that was killed skips those
+that it had finished.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from jaxntp import progress
+from jaxntp.config.checks import require
+from jaxntp.config.data import DataConfig, reader_settings
+from jaxntp.data.digests import digest_of, file_digest
+from jaxntp.data.places import Place
+from jaxntp.data.readers.sources import LeftOut, Text
+from jaxntp.data.store.format import FORMAT_VERSION, MANIFEST, SHARES, Store, read_versioned
+from jaxntp.data.store.preparing import prepare, text_to_prepare, write_text, written
+from jaxntp.data.store.writing import Encoded, encoded
+from jaxntp.data.tokenizers.kinds import Tokenizer
+from jaxntp.data.writes import replacing, write_file
+from jaxntp.errors import UserError
+
+_log = logging.getLogger(__name__)
+PIECE_BYTES = 2**25
+"""Small files are taken together until they have this many."""
+
+Piece = dict[str, Any]
+
+
+def prepare_share(
+    sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer, share: int, shares: int
+) -> dict[str, int]:
+    """Counts of what the share, from 0, holds."""
+    text, folder = text_to_prepare(sources, out, config), out / SHARES
+    require(not (out / MANIFEST).exists(), f"{out} is a finished corpus, and was left as it is. Give another --out.")
+    job, sizes = _job(text, tokenizer), np.array([part.size + 1 for part in text.parts])
+    owners = ((sizes.cumsum() - sizes / 2) * shares // sizes.sum()).astype(int)  # by where the middle of each file lies
+    own = range(*np.searchsorted(owners, [share, share + 1]).tolist())
+    pieces = [_piece(text.only(*ends, own), tokenizer, folder, job) for ends in _piece_ends(sizes, own)]
+    _write_json(folder / f"share-{share}-of-{shares}.json", {"job": job, "share": [share, shares], "pieces": pieces})
+    counts = {key: sum(piece[key] for piece in pieces) for key in ("documents", "tokens")}
+    return {"share": share, "shares": shares, "files": len(own), **counts}
+
+
+def _job(text: Text, tokenizer: Tokenizer) -> str:
+    """Machines may mount the files in different places."""
+    files = [[os.path.basename(part.name), part.size] for part in text.parts]  # noqa: PTH119 (not all are paths)
+    return digest_of([files, reader_settings(text.config), tokenizer.fingerprint])
+
+
+def _piece_ends(sizes: np.ndarray, own: range) -> Iterator[tuple[int, int]]:
+    start = own.start
+    for stop in range(own.start + 1, own.stop + 1):
+        if stop == own.stop or sizes[start:stop].sum() >= PIECE_BYTES:
+            yield start, stop
+            start = stop
+
+
+def _piece(text: Text, tokenizer: Tokenizer, folder: Place, job: str) -> Piece:
+    name = digest_of([job, [part.name for part in text.parts], text.contents])[:32]
+    if (folder / f"{name}.json").exists():
+        _log.info("files that were prepared before are skipped")
+        return read_versioned(folder / f"{name}.json")
+    counts = np.zeros(3, np.int64)
+    batches = encoded(text.documents("tokenizing", may_be_empty=True), tokenizer)
+    with contextlib.closing(batches), replacing(folder / f"{name}.npy") as file:
+        for ids, entries in batches:
+            for array in (ids, entries):
+                np.lib.format.write_array(file, array, allow_pickle=False)
+            counts += (1, len(entries), len(ids))
+    piece = dict(zip(("batches", "documents", "tokens"), counts.tolist(), strict=True)) | {
+        "name": name,
+        "digest": file_digest(folder / f"{name}.npy"),
+        "contents": text.contents,
+        "left_out": dataclasses.asdict(text.left_out),
+        "cut_files": sorted(text.cut_files),
+    }
+    _write_json(folder / f"{name}.json", piece)
+    return piece
+
+
+def _write_json(path: Place, content: dict[str, Any]) -> None:
+    write_file(path, json.dumps({"format_version": FORMAT_VERSION, **content}).encode())
+
+
+def join_shares(sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer) -> Store:
+    """The store that one `prepare` would have written. The text is listed again, but not read."""
+    folder = out / SHARES
+    if (out / MANIFEST).exists():
+        store = prepare(sources, out, config, tokenizer)
+    else:
+        text = text_to_prepare(sources, out, config)
+        pieces = _all_pieces(folder, _job(text, tokenizer))
+        require(any(piece["documents"] for piece in pieces), f"The corpus is empty: {text.name} holds no documents.")
+        text.contents = sorted(digest for piece in pieces for digest in piece["contents"])
+        text.cut_files = {content_hash for piece in pieces for content_hash in piece["cut_files"]}
+        text.left_out = LeftOut.together(piece["left_out"] for piece in pieces)
+        store = written(out, text, tokenizer, lambda here: write_text(here, text, tokenizer, _read(folder, pieces)))
+    epath.Path(folder).rmtree(missing_ok=True)
+    return store
+
+
+def _all_pieces(folder: Place, job: str) -> list[Piece]:
+    files = [file for file in folder.iterdir() if file.name.startswith("share-")] if folder.exists() else []
+    require(bool(files), f"No share has been finished in {folder.parent}. Run this command with --share I/N first.")
+    done = {tuple(record["share"]): record for record in map(read_versioned, files) if record["job"] == job}
+    require(
+        bool(done),
+        f"The shares in {folder.parent} are of other files, or have another tokenizer or other settings. Give --join "
+        "the same arguments as they had.",
+    )
+    counts = {count for _, count in done}
+    lacking = {count: [share for share in range(count) if (share, count) not in done] for count in sorted(counts)}
+    count = min(lacking, key=lambda count: len(lacking[count]))
+    if missing := lacking[count]:
+        listed = ", ".join(map(str, missing[:20])) + ", ..." * (len(missing) > 20)
+        raise UserError(f"Of the {count} shares in {folder.parent}, these are not finished: {listed}. Run them again.")
+    return list(itertools.chain.from_iterable(done[share, count]["pieces"] for share in range(count)))
+
+
+def _read(folder: Place, pieces: Sequence[Piece]) -> Encoded:
+    advance = progress.counter("joining", sum(piece["tokens"] for piece in pieces))
+    for piece in pieces:
+        path = folder / f"{piece['name']}.npy"
+        if not path.exists() or file_digest(path) != piece["digest"]:
+            (folder / f"{piece['name']}.json").unlink(missing_ok=True)
+            raise UserError(f"{path} is damaged or missing. Run the shares again; they skip what is sound.")
+        with path.open("rb") as file:
+            for _ in range(piece["batches"]):
+                ids, entries = (np.lib.format.read_array(file) for _ in range(2))
+                yield ids, entries
+                advance(len(ids))

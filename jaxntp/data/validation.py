@@ -1,0 +1,51 @@
+"""The named texts that a run scores beside its two splits."""
+
+from __future__ import annotations
+
+import json
+import logging
+
+from etils import epath
+
+from jaxntp.config.checks import require
+from jaxntp.config.data import DataConfig
+from jaxntp.data.corpus import Corpus
+from jaxntp.data.store.format import FORMAT_VERSION, Documents, among, read_versioned
+from jaxntp.data.store.preparing import open_store
+from jaxntp.data.writes import write_file
+
+_log = logging.getLogger(__name__)
+
+RECORD_FILE = "validation.json"
+
+
+class Validation:
+    """Each set's documents, without those that the run trains on."""
+
+    def __init__(self, config: DataConfig, corpus: Corpus, run: epath.Path | None = None) -> None:
+        """A name keeps its text for as long as `run` lasts, so that its curve has one meaning."""
+        recorded = run is not None and (run / RECORD_FILE).exists()
+        self.fingerprints: dict[str, str] = read_versioned(run / RECORD_FILE)["sets"] if run and recorded else {}
+        self.sets: dict[str, Documents] = {}
+        for name in sorted(config.validation):
+            store = open_store(config.validation[name], config, corpus.tokenizer)
+            require(
+                self.fingerprints.setdefault(name, store.fingerprint) == store.fingerprint,
+                f"data.validation.{name} is other text than {run} has scored under that name. Give it a new name.",
+            )
+            documents, trained = store.documents, corpus.train_store
+            # Under clusters the split's hashes are no longer the documents' own, so its whole source is left out.
+            hashes = (trained.documents if config.split == "cluster" else corpus.train).hashes
+            seen = among(documents.hashes, hashes) | among(documents.hashes, trained.cut_files)
+            require(
+                not seen.all() and not among(store.cut_files, hashes).any(),
+                f"The run trains on the text of data.validation.{name}. Give it other text.",
+            )
+            if seen.any():
+                _log.warning("data.validation.%s: training documents, which are not scored: %d", name, seen.sum())
+            self.sets[name] = documents.select(~seen)
+
+    def save(self, run: epath.Path) -> None:
+        if self.fingerprints:
+            record = {"format_version": FORMAT_VERSION, "sets": self.fingerprints}
+            write_file(run / RECORD_FILE, json.dumps(record, indent=2).encode() + b"\n")
