@@ -77,12 +77,13 @@ def bound_model(
     *,
     rows: int | None = None,
     sample_rows: int | None = None,
+    searching: bool = True,
     **constants: float,
 ) -> Report:
     """Theorem 4.22 at a model's B, C and R, beside the sound bounds. `constants` are fields of `Setting`."""
     from jaxntp.analysis import measuring  # The calculator needs neither JAX nor the data layer.
 
-    config, measured = model.config, measuring.measure(model, text.rows, sample_rows)
+    config, measured = model.config, measuring.measure(model, text.rows, sample_rows, searching=searching)
     sizes: Report = {
         "heads": config.heads,
         "width": config.width,
@@ -100,7 +101,7 @@ def bound_model(
         products.append({"name": key.removeprefix("log_"), "kind": "certificate", "log_value": total, "domain": domain})
     layers = [paper | own for paper, own in zip(report["layers"], measured.layers, strict=True)]
     left_out = [f"Left out: {_LEFT_OUT[name]}. {reason}" for name, reason in measured.left_out.items()]
-    mixing = measuring.measure_mixing(text.rows)
+    mixing = measuring.measure_mixing(text.rows) if searching else None
     return report | {
         "block": config.block,
         "step": model.step,

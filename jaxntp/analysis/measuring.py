@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxntp import bounds, data
+from jaxntp import bounds, data, progress
 from jaxntp.analysis import end_to_end
 from jaxntp.analysis.sensitivity import jacobian_norms, logits_and_floors, sound_blocks, spectral_weight_norms
 from jaxntp.batch import Batch
@@ -70,14 +70,16 @@ def open_text(model: LanguageModel, sources: Sequence[str], config: DataConfig) 
     return Text(data.training_rows(documents, length, config.packing), len(documents), config.packing, origin)
 
 
-def measure(model: LanguageModel, rows: data.Rows, sample_rows: int | None = None) -> Measurement:
-    """Each layer's B and C, its sound Lipschitz bounds, and a lower bound from its Jacobian."""
+def measure(
+    model: LanguageModel, rows: data.Rows, sample_rows: int | None = None, *, searching: bool = True
+) -> Measurement:
+    """Each layer's B and C and its sound Lipschitz bounds. If `searching`, also the slower lower bounds."""
     params, config = model.params, model.config
     if sample_rows is None:
         sample_rows = max(1, int(min(_SAMPLE_TOKENS, _SAMPLE_WORK / count_params(config))) // rows.length)
     chosen = _sample(rows, sample_rows)
 
-    _log.info("measuring attention logits on %d of %d rows", len(chosen), len(rows))
+    advance = progress.counter("measuring attention logits", len(chosen))
     max_logits, floors, tokens = np.zeros(config.layers), np.full((config.layers, 1), np.inf), 0
     size = min(len(chosen), max(1, _PASS_TOKENS // rows.length))
     for indices in in_batches(chosen, size):
@@ -85,18 +87,16 @@ def measure(model: LanguageModel, rows: data.Rows, sample_rows: int | None = Non
         logits, least = jax.device_get(logits_and_floors(params, config, batch))
         max_logits, floors = np.maximum(max_logits, logits), np.minimum(floors, least)
         tokens += int(np.count_nonzero(batch["weights"]))
+        advance(int((indices >= 0).sum()))
+    _require_finite(max_logits, floors)
+    layers: list[dict[str, Any]] = [{"C": float(logit)} for logit in max_logits]
 
-    _log.info("measuring each block's Jacobian")
-    prefixes = jax.tree.map(lambda x: x[:, :_JACOBIAN_TOKENS], rows.take(chosen[: min(4, 1 + len(chosen) // 16)]))
-    lower = np.asarray(jacobian_norms(params, config, prefixes), np.float64)
-    _require_finite(max_logits, floors, lower)
-    # A block that ignores its input has a Jacobian of 0, and JSON has no -inf.
-    layers: list[dict[str, Any]] = [
-        {"C": float(logit), "log_lower": math.log(norm) if norm else None}
-        for logit, norm in zip(max_logits, lower, strict=True)
-    ]
-
-    _log.info("taking spectral norms")
+    if searching:
+        _log.info("measuring each block's Jacobian, and then its spectral norms")
+        prefixes = jax.tree.map(lambda x: x[:, :_JACOBIAN_TOKENS], rows.take(chosen[: min(4, 1 + len(chosen) // 16)]))
+        _require_finite(lower := np.asarray(jacobian_norms(params, config, prefixes), np.float64))
+        for layer, norm in zip(layers, lower, strict=True):
+            layer["log_lower"] = math.log(norm) if norm else None  # a block may ignore its input, and JSON has no -inf
     output_norm, left_out = None, {}
     try:
         output_norm = _add_weight_norms(layers, model)
@@ -107,7 +107,7 @@ def measure(model: LanguageModel, rows: data.Rows, sample_rows: int | None = Non
     except NotCoveredError as refusal:
         left_out["sound_lipschitz"] = str(refusal)
     whole = None
-    if config.has_constant:
+    if config.has_constant and searching:
         _log.info("searching for the input that the whole model stretches most")
         starts = jax.tree.map(lambda x: x[:, : end_to_end.LENGTH], rows.take(np.resize(chosen, end_to_end.ROWS)))
         whole = end_to_end.end_to_end(params, config, starts)

@@ -61,7 +61,7 @@ def train(
         if outcome.summary is not None:
             # One host cannot run a model that lies on several.
             sample = outcome.model.sample(tokens=96) if jax.process_count() == 1 else None
-            hosts.on_first(lambda: write_after(RunFolder.at(out), sample))
+            hosts.on_first(lambda: write_after(RunFolder.at(out), sample, outcome.model))
     outcome.pass_signal_on()
     if failures:
         raise failures[0]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import decimal
 import hashlib
-import math
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -88,12 +87,12 @@ def _print_summary(summary: dict[str, Any]) -> None:
 def _print_norms(norms: dict[str, Any]) -> None:
     layers = zip(norms["B"], norms["C"], norms["log_layer_factor"], strict=True)
     print_table(
-        ("layer", "B (weight norm)", "C (largest logit)", "log10 factor"),
-        [(index, f"{b:.3f}", f"{c:.3f}", f"{f / math.log(10):.2f}") for index, (b, c, f) in enumerate(layers, 1)],
+        ("layer", "B (weight norm)", "C (largest logit)", "ln factor"),
+        [(index, f"{b:.3f}", f"{c:.3f}", f"{f:.2f}") for index, (b, c, f) in enumerate(layers, 1)],
     )
     stdout.print(
-        f"log10 s_L = {norms['log_s_L'] / math.log(10):.2f} "
-        "(paper_formula, no guarantee; C is an estimate from the last batch)\n"
+        f"ln s_L = {norms['log_s_L']:.2f} (a paper_formula). These are as the last step saw them, on one batch; "
+        "cite the report or `jaxntp bound`.\n"
     )
     if "log_lipschitz" in norms:
         constant = decimal.Context(4).exp(decimal.Decimal(norms["log_lipschitz"]))  # it may be beyond any float

@@ -77,7 +77,7 @@ def choose_attention(
         choice = Choice(keep, "this run has used it so far, and it matches the reference")
     else:
         choice = _fastest(requested, trials(names), device)
-    logger.info("Attention runs on %s, because %s.", *choice)
+    logger.info("Attention uses the `%s` implementation, because %s.", *choice)
     return choice
 
 

@@ -16,8 +16,17 @@ from jaxntp.training import attention, optimizer_record
 
 _log = logging.getLogger(__name__)
 
-_COPIED = (metrics.NAME, attention.RECORD, optimizer_record.RECORD)
-_MOVED = ("summary.json", "scores.json", "certificate", "report.html", "report", "sample.txt")
+_COPIED = (metrics.NAME, attention.RECORD, optimizer_record.RECORD, "validation.json")
+_MOVED = (
+    "summary.json",
+    "scores.json",
+    "measures.json",
+    "theorem.json",
+    "certificate",
+    "report.html",
+    "report",
+    "sample.txt",
+)
 """All that describes the last weights. The summary goes first, because it marks a run as finished."""
 
 

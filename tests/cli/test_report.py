@@ -46,9 +46,15 @@ def test_a_runs_page_holds_its_files_asks_for_nothing_and_keeps_text_as_text(com
     for name in ("loss", "loss-by-position", "norms", "bounds"):
         assert held[f"{name}.png"].startswith(b"\x89PNG") and held[f"{name}.pdf"].startswith(b"%PDF")
     assert f"a gap of {summary['test_loss'] - summary['train_loss']:+.3f}" in page.text
-    assert [float(row["B"]) for row in csv.DictReader(held["layers.csv"].decode().splitlines())] == summary["norms"][
-        "B"
+    bound, tables = (
+        jaxntp.bound(run),
+        {name: list(csv.DictReader(held[name].decode().splitlines())) for name in ("layers.csv", "bounds.csv")},
+    )
+    assert [[float(row[key]) for key in "BC"] for row in tables["layers.csv"]] == [
+        [each[key] for key in "BC"] for each in bound["layers"]
     ]
+    assert float(tables["bounds.csv"][0]["gap"]) == bound["bounds"][0]["value"]
+    assert f"ln s_L = {bound['log_s_L']:.2f}" in page.text
 
 
 def test_a_run_that_was_stopped_before_any_evaluation_is_reported_as_such(command, tiny_run, tmp_path):

@@ -61,7 +61,7 @@ def test_the_same_command_on_a_finished_run_shows_its_results_and_changes_none(r
     last = rows_of(run)[-1]
     assert status == 0 and "A sample:" in out
     assert f"{last['eval/test_loss']:.4f}" in out and f"{last['norms/C'][1]:.3f}" in out
-    assert f"log10 s_L = {last['norms/log_s_L'] / np.log(10):.2f}" in out
+    assert f"ln s_L = {last['norms/log_s_L']:.2f}" in out
     assert before == [(run / name).read_bytes() for name in ("metrics.jsonl", "summary.json", "config.yaml")]
 
 

@@ -62,7 +62,7 @@ def test_the_untimed_guess_follows_the_device_and_logs_why(caplog, target, chang
         chosen = choose_attention("auto", **SHAPE | changes, device=target, check=False)
     assert chosen.implementation == expected
     assert reason in chosen.reason
-    assert caplog.messages[-1] == f"Attention runs on {expected}, because {chosen.reason}."
+    assert caplog.messages[-1] == f"Attention uses the `{expected}` implementation, because {chosen.reason}."
     assert len(caplog.messages) == 1 + ("no Triton" in reason)
 
 

@@ -44,7 +44,10 @@ def test_training_on_real_text_through_the_raced_kernel_follows_the_reference(co
     status, out, err = command("train", *REAL_TEXT, "model.attention=pallas", "--out", tmp_path / "raced", "--json")
     summary = json.loads(out)
     assert status == 0 and "tpu:128 " in err and "tpu:256 " in err
-    assert summary["attention"] == "pallas" and f"runs on {summary['kernel']}, because it is the fastest" in err
+    assert (
+        summary["attention"] == "pallas"
+        and f"the `{summary['kernel']}` implementation, because it is the fastest" in err
+    )
     train(load_config(None, [*REAL_TEXT, "model.attention=reference"]), tmp_path / "reference")
     for name in ("train/loss", "norms/C"):
         found, expected = ([row[name] for row in read_metrics(tmp_path / run)] for run in ("raced", "reference"))

@@ -9,25 +9,26 @@ from etils import epath
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder, write_whole
+from jaxntp.runs.language_model import LanguageModel
 from jaxntp.study.report import run_page, sweep_page
 from jaxntp.study.sweeps.design import RECORD
 
 _log = logging.getLogger(__name__)
 
 
-def write_report(folder: RunFolder) -> epath.Path:
-    """Returns the page's path."""
+def write_report(folder: RunFolder, model: LanguageModel | None = None) -> epath.Path:
+    """Returns the page's path. `model` saves reading a run's newest weights."""
     if (folder.path / RECORD).exists():
         return sweep_page.build(folder).save(folder.path, stale=sweep_page.OPTIONAL_FILES)
     require(folder.holds_run(), f"{folder.path} is neither a run nor a sweep. Give the --out of `train` or `sweep`.")
-    return run_page.build(folder).save(folder.path, stale=run_page.OPTIONAL_FILES)
+    return run_page.build(folder, model).save(folder.path, stale=run_page.OPTIONAL_FILES)
 
 
-def write_after(run: RunFolder, sample: str | None = None) -> None:
+def write_after(run: RunFolder, sample: str | None = None, model: LanguageModel | None = None) -> None:
     """For a command whose own work is done and saved, and must not fail for its report."""
     try:
         if sample is not None:
             write_whole(run.path / run_page.SAMPLE, sample.encode(errors="replace"))
-        write_report(run)
+        write_report(run, model)
     except (UserError, OSError) as error:
         _log.warning("the report was not written: %s", error)

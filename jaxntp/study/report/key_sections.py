@@ -20,7 +20,7 @@ from jaxntp.study.sweeps.scaling import Interval
 
 _FIGURES = ("differences", "frontier", *(f"by-{key}" for key in Config().flat()))
 OPTIONAL_FILES = ("differences.csv", *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")))
-_DRAWN = ("gap", "test loss", "largest B", "largest C", "Frobenius norm of all matrices", "log s_L")
+_DRAWN = ("gap", "test loss", "largest B", "largest C", "Frobenius norm of all matrices", "ln s_L")
 _COMPARED = _DRAWN[:4]
 _MOST_KEYS, _MOST_ROWS, _MOST_TICKS = 12, 40, 7
 
@@ -78,7 +78,7 @@ def _against(page: Page, key: str, caption: str, lines: list[list[Run]], others:
 
 
 def _titled(name: str) -> str:
-    return f"{name} (nats)" if name in measures.LOSSES else name.replace("log ", "ln ")
+    return f"{name} (nats)" if name in measures.LOSSES else name
 
 
 def add_differences(page: Page, runs: list[Run], baseline: Run) -> None:

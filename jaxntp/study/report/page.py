@@ -25,6 +25,7 @@ _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 56rem; margin: auto;
        padding: 1rem 1rem 4rem; overflow-wrap: anywhere }
 h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ccc }
+.lead { font-size: 1.2rem } summary { cursor: pointer; color: #0072B2 }
 figure { margin: 1.2rem 0 } .wide { overflow-x: auto } img { display: block; width: 100% }
 figcaption { font-size: .9rem; color: #444; margin-top: .4rem } a { color: #0072B2 }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; overflow-wrap: normal }
@@ -50,8 +51,9 @@ class Page:
     def heading(self, text: str) -> None:
         self._body.append(f"<h2>{html.escape(text)}</h2>")
 
-    def paragraph(self, text: str) -> None:
-        self._body.append(f"<p>{html.escape(text)}</p>")
+    def paragraph(self, text: str, *, lead: bool = False) -> None:
+        opening = '<p class="lead">' if lead else "<p>"
+        self._body.append(f"{opening}{html.escape(text)}</p>")
 
     def bullets(self, lines: Iterable[str]) -> None:
         self._body.append("<ul>" + "".join(f"<li>{html.escape(line)}</li>" for line in lines) + "</ul>")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
@@ -10,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxntp.analysis.certifying.sentences import rounded_up
+from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
 from jaxntp.runs.metrics import scored
 from jaxntp.study import style
 from jaxntp.study.history import History, column
@@ -18,6 +17,15 @@ from jaxntp.study.report.page import Column, Page
 
 LOSS = "loss (nats per token)"
 HOLLOW = "Lines are on a fixed sample; a hollow last point is on all of the text."
+_ABOUT = {
+    "betting by document": "own weights, a new document",
+    "betting by token": "own weights, new text",
+    "held_out": "compressed, a new document, from test text",
+    "document": "compressed, a new document, from training text",
+    "token": "compressed, a new next token",
+    "freedman": "compressed, a new next token, sharper",
+    "training_betting": "rounded change, a new document",
+}
 _BEHIND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
 
@@ -34,25 +42,38 @@ def plot_evaluations(panel: Axes, steps: np.ndarray, values: np.ndarray, sampled
     panel.plot(steps[sampled:], values[sampled:], color=look["color"], marker=look["marker"], mfc="white", ms=5)
 
 
-def losses(page: Page, history: History, guessing: float, unigram: float | None) -> None:
-    caption = "Training and test loss, scored by one evaluator on rows of one length, and their gap. " + HOLLOW
-    with page.figure("loss", caption, columns=2, sharex=True, width_ratios=(3, 2)) as (_, (loss, gap)):
-        loss.plot(
-            column(history.rows, "step"), column(history.rows, "train/loss"), color="0.8", lw=0.7, label="each batch"
-        )
-        steps, train, test = (column(history.evaluations, key) for key in ("step", "eval/train_loss", "eval/test_loss"))
-        sampled = history.sampled
-        plot_evaluations(loss, steps, train, sampled, label="train", **style.series(0))
-        plot_evaluations(loss, steps, test, sampled, label="test", **style.series(1))
-        for name, level, dashes in (("unigram model", unigram, "--"), ("guessing", guessing, ":")):
+def losses(
+    page: Page, history: History, guessing: float, unigram: float | None, interval: tuple[float, float] | None
+) -> None:
+    caption = f"The loss is how surprised the model is by the next token, and falls as it learns. {HOLLOW}"
+    with page.figure("loss", caption, height=3.0) as (_, (panel,)):
+        steps, end = column(history.rows, "step"), history.last["step"]
+        panel.plot(steps, column(history.rows, "train/loss"), color="0.8", lw=0.7, label="each training batch")
+        for index, (split, label) in enumerate((("train", "training text"), ("test", "test text, never trained on"))):
+            at, values = (column(history.evaluations, key) for key in ("step", f"eval/{split}_loss"))
+            plot_evaluations(panel, at, values, history.sampled, label=label, **style.series(index))
+        for name, level, dashes in (("guessing", guessing, ":"), ("token frequencies alone", unigram, "--")):
             if level is not None:
-                loss.axhline(level, color=style.GREY, ls=dashes, lw=0.9, label=name)
-        loss.set(xlabel="step", ylabel=LOSS)
-        loss.figure.legend(loc="outside upper center", ncols=5)
-        gap.axhline(0, color=style.GREY, lw=0.6)
-        plot_evaluations(gap, steps, test - train, sampled, **style.series(2))
-        gap.set(xlabel="step", ylabel="test − train (nats per token)")
-        gap.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+                panel.axhline(level, color=style.GREY, ls=dashes, lw=0.9, label=name)
+        if interval is not None:
+            (lower, upper), color = interval, style.series(2)["color"]
+            panel.plot([1.04 * end] * 2, interval, color=color, lw=2.5, marker="_", ms=10, mew=2, solid_capstyle="butt")
+            words = f"proved for\nnew text:\n{rounded_down(lower, 2)} to {rounded_up(upper, 2)}"
+            panel.text(1.065 * end, (lower + upper) / 2, words, va="center", color=color, bbox=_BEHIND)
+            panel.set_xlim(right=1.24 * end)
+            panel.set_xticks([tick for tick in panel.get_xticks() if 0 <= tick <= end])
+        panel.set(xlabel="training step", ylabel=LOSS)
+        panel.figure.legend(loc="outside upper center", ncols=3)
+
+
+def gap(page: Page, history: History) -> None:
+    caption = f"The gap: test loss less training loss. If it grows, the model is memorizing its training text. {HOLLOW}"
+    with page.figure("gap", caption, height=1.8) as (_, (panel,)):
+        steps, train, test = (column(history.evaluations, key) for key in ("step", "eval/train_loss", "eval/test_loss"))
+        panel.axhline(0, color=style.GREY, lw=0.6)
+        plot_evaluations(panel, steps, test - train, history.sampled, **style.series(2))
+        panel.set(xlabel="training step", ylabel="gap (nats per token)")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def other_texts(page: Page, history: History) -> None:
@@ -78,7 +99,7 @@ def other_texts(page: Page, history: History) -> None:
 
 
 def by_position(page: Page, summary: dict[str, Any]) -> None:
-    caption = "The final loss by position in a window. Position 1 sees one token: the begin token, in a first window."
+    caption = "The final loss by how many tokens the model has read. It falls for as long as more context helps."
     with page.figure("loss-by-position", caption, height=2.2) as (_, (panel,)):
         for index, split in enumerate(("train", "test")):
             values = summary[f"{split}_loss_by_position"]
@@ -90,20 +111,18 @@ def by_position(page: Page, summary: dict[str, Any]) -> None:
 
 def norms(page: Page, history: History) -> None:
     caption = (
-        "B is a layer's largest weight norm, and C its largest attention logit in the step's batch. The Lipschitz "
-        "product of Li et al. (a paper_formula) is taken up to each layer; the last is s_L."
+        "B is the size (Frobenius norm) of a layer's largest weight matrix. C is its largest attention score in a "
+        "batch: the higher, the more sharply it attends. From them, Li et al.'s formula s_L limits how much the layers "
+        "so far can amplify a change of their input. It is no guarantee."
     )
-    steps, products = (
-        column(history.rows, "step"),
-        column(history.rows, "norms/log_layer_factor").cumsum(1) / math.log(10),
-    )
+    steps, products = column(history.rows, "step"), column(history.rows, "norms/log_layer_factor").cumsum(1)
     layers = products.shape[1]
     colors = mpl.colors.ListedColormap(mpl.colormaps["viridis"](np.linspace(0, 0.85, layers)))
     with page.figure("norms", caption, columns=3, height=2.3) as (figure, axes):
         shown = {
-            "B (Frobenius norm)": column(history.rows, "norms/B"),
-            "C (largest |logit|)": column(history.rows, "norms/C"),
-            "log₁₀ Lipschitz product": products,
+            "B (weight size)": column(history.rows, "norms/B"),
+            "C (attention score)": column(history.rows, "norms/C"),
+            "ln s_L (amplification)": products,
         }
         for panel, (label, values) in zip(axes, shown.items(), strict=True):
             for layer in range(layers):
@@ -116,14 +135,14 @@ def norms(page: Page, history: History) -> None:
 
 def bounds(page: Page, marks: list[Mark], guessing: float, unigram: float | None) -> None:
     caption = (
-        "What is proved. Each bar ends at an upper bound on the expected loss, and the dot is the loss that was "
-        "measured for it. Only the bars of betting begin at a lower bound. An arrow is a bound beyond the axis."
+        "Each bar ends at a proved upper limit on the expected loss; the dot is what was measured. Further left is "
+        "better. Only the model's own weights also have a lower limit. An arrow is a limit beyond the axis."
     )
-    baselines = [("unigram model", unigram, "--"), ("guessing", guessing, ":")]
+    baselines = [("token frequencies alone", unigram, "--"), ("guessing", guessing, ":")]
     least = min(unigram or guessing, *(mark.measured if mark.lower is None else mark.lower for mark in marks))
     most = max(guessing, unigram or 0, *(mark.upper for mark in marks if mark.upper < 1.25 * guessing))
     margin = max(most - least, 0.1) / 8
-    with page.figure("bounds", caption, height=1.2 + 0.32 * len(marks)) as (figure, (panel,)):
+    with page.figure("bounds", caption, height=1.2 + 0.38 * len(marks)) as (figure, (panel,)):
         color = style.series(0)["color"]
         for row, mark in enumerate(marks):
             start, end = mark.measured if mark.lower is None else mark.lower, min(mark.upper, most + margin / 2)
@@ -137,6 +156,8 @@ def bounds(page: Page, marks: list[Mark], guessing: float, unigram: float | None
         for name, level, dashes in baselines:
             if level is not None:
                 panel.axvline(level, color=style.GREY, ls=dashes, lw=1, label=f"{name}, {level:.2f}", zorder=1)
-        panel.set_yticks(range(len(marks)), [mark.name for mark in marks])
+        panel.set_yticks(
+            range(len(marks)), [f"{_ABOUT.get(mark.name, '')}\n({mark.name})".strip() for mark in marks], fontsize=8
+        )
         panel.set(xlabel=LOSS, xlim=(least - margin / 2, most + 1.5 * margin), ylim=(len(marks) - 0.5, -0.5))
         figure.legend(loc="outside upper right", ncols=3)

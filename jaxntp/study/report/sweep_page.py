@@ -32,7 +32,10 @@ def build(folder: RunFolder) -> Page:
     cells = sum(len(run.seeds) for run in runs)
     page.paragraph(
         f"{cells:,} of {cells + len(results.missing):,} cells are finished. The gap is test loss less training loss, "
-        "both at the training length. Li et al.'s rate for it is √(Θ/(N m)), for Θ parameters and N rows of m tokens."
+        "both at the training length. Cite the gaps here: a cell's own summary scores only a sample of its training "
+        "text. B is the size of a layer's largest weight matrix, C its largest attention score, and s_L Li et al.'s "
+        "product of the two over layers, all as the last step saw them. Their rate for the gap is √(Θ/(N m)), for Θ "
+        "parameters and N rows of m tokens."
     )
     baseline = next((run for run in runs if run.name == results.baseline), None)
     if swept := keys.varied(runs):

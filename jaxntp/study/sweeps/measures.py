@@ -20,8 +20,8 @@ NORMS: dict[str, Callable[[dict[str, Any]], float]] = {
     "largest C": lambda row: max(row["norms/C"]),
     "R": lambda row: row["norms/R"],
     "rho": lambda row: row["norms/rho_L"],
-    "log s_L": lambda row: row["norms/log_s_L"],
-    "spectral log s_L": lambda row: row["norms/log_s_L_spectral_estimate"],
+    "ln s_L": lambda row: row["norms/log_s_L"],
+    "spectral ln s_L": lambda row: row["norms/log_s_L_spectral_estimate"],
     "tau": lambda row: row["norms/tau"],
     "Frobenius norm of all matrices": lambda row: math.hypot(
         *(norm for key, value in row.items() if key.startswith("norms/frobenius/") for norm in np.ravel(value))
@@ -30,8 +30,8 @@ NORMS: dict[str, Callable[[dict[str, Any]], float]] = {
 """Of the last row of `metrics.jsonl`, if the run tracked them."""
 SAVED = {
     "theorem_4_22": "Theorem 4.22",
-    "log_sound": "log sound Lipschitz bound",
-    "log_spectral_product": "log spectral product",
+    "log_sound": "ln sound Lipschitz bound",
+    "log_spectral_product": "ln spectral product",
     "distance": "distance from the start",
     "lipschitz_upper": "proved constant",
     "lipschitz_lower": "constant by ascent",

@@ -35,7 +35,7 @@ def add_measures(run: RunFolder) -> None:
 
 def _measures(model: LanguageModel) -> dict[str, Any]:
     config = model.run_config()
-    report = bound_model(model, open_text(model, (), config.data))
+    report = bound_model(model, open_text(model, (), config.data), searching=config.model.has_constant)
     whole = report["lipschitz"] if isinstance(report["lipschitz"], dict) else {}
     return {
         "theorem_4_22": next((each["value"] for each in report["bounds"]), None),
