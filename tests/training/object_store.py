@@ -143,7 +143,7 @@ def main(folder, command):
     variables |= {"GOOGLE_APPLICATION_CREDENTIALS": str(folder / "none.json"), "FSSPEC_GCS_TOKEN": "anon"}
     variables |= {"GOOGLE_AUTH_TOKEN_FOR_TESTING": "none", "TENSORSTORE_GCS_HTTP_VERSION": "1.1"}
     status = subprocess.run(command, env=os.environ | variables).returncode
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # an empty bucket leaves none
     for name, (content, _) in objects.items():
         file = folder / (name.removesuffix("/") + "%2F" * name.endswith("/"))
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -139,4 +139,5 @@ def add_frontier(page: Page, runs: list[Run]) -> None:
             panel.plot(lower, loss, ls="", mfc="white", **look)
         panel.plot([], [], "o", color=style.GREY, mfc="white", label="the same model, by ascent")
         panel.set(xscale="log", xlabel="Lipschitz constant from embeddings to logits", ylabel=f"test {LOSS}")
+        panel.xaxis.set(major_formatter="{x:,.10g}", minor_formatter="")
         panel.legend()

@@ -34,7 +34,9 @@ def shown(value: Any) -> str:
 
 
 def spelled(run: Run, keys: Sequence[str]) -> str:
-    return ", ".join(f"{key}={shown(run.settings.get(key))}" for key in keys)
+    """A feature that is left to the block is given as the block has it."""
+    settings = run.settings | {f"model.{key}": value for key, value in vars(run.config.model.features).items()}
+    return ", ".join(f"{key}={shown(settings.get(key))}" for key in keys)
 
 
 def order(value: Any) -> tuple[bool, Any]:
