@@ -1,7 +1,7 @@
 """Compile the train step for an H100 without one, and model its cost. Nothing is run, so nothing here is measured.
 
 Each operation takes the longer of its FLOPs at the card's peak and its bytes at the card's bandwidth. Launching an
-operation and waiting for another device take no time. It needs jaxntp[cuda]; docs/performance.md has the method.
+operation and waiting for another device take no time. It needs jaxntp[cuda]; docs/results.md has the method.
 """
 
 from __future__ import annotations

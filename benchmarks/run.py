@@ -1,4 +1,4 @@
-"""Time jaxntp against PyTorch on this machine's CPU or GPU: `make bench`. docs/performance.md has the method."""
+"""Time jaxntp against PyTorch on this machine's CPU or GPU: `make bench`. docs/results.md has the method."""
 
 from __future__ import annotations
 

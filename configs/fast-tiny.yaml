@@ -1,5 +1,5 @@
 # The default run's size, corpus and steps, with the modern block and Muon. `python -m benchmarks.recipes` found these
-# settings on a validation split of the default corpus; docs/recipes.md has the results.
+# settings on a validation split of the default corpus; docs/results.md has the results.
 model:
   block: modern
   mlp_width: 184  # so that the layers have no more weights than the default run's

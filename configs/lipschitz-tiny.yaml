@@ -1,5 +1,5 @@
 # A model whose Lipschitz constant from embeddings to logits is proved to be under 100, on the default corpus.
-# The best of seven trials on a validation split, at the default run's width; docs/constraints.md has the results.
+# The best of seven trials on a validation split, at the default run's width; docs/results.md has the results.
 model:
   block: lipschitz
   layers: 1  # a second one did not lower the loss at this constant

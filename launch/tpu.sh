@@ -206,7 +206,7 @@ require_room() {
   done
   ((bytes <= room_gib << 30)) ||
     fail "--copy brings $((bytes >> 30)) GiB, and a worker's boot disk has room for $room_gib." \
-      "Copy less, or put the corpus on a data disk: see docs/launch.md."
+      "Copy less, or put the corpus on a data disk: see docs/hardware.md."
 }
 
 # Made once, so that a slice made after a preemption gets the same code, whatever has been edited since.

@@ -1,1 +1,1 @@
-"""Time to a loss: `python -m benchmarks.recipes`. docs/recipes.md has the method."""
+"""Time to a loss: `python -m benchmarks.recipes`. docs/results.md has the method."""

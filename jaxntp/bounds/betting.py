@@ -1,4 +1,4 @@
-"""Intervals for the mean of bounded values, by betting. docs/certificates.md gives the inequality and its sources."""
+"""Intervals for the mean of bounded values, by betting. docs/theory.md gives the inequality and its sources."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The concentration inequalities behind certificates, in float64 and in nats. docs/certificates.md derives them."""
+"""The concentration inequalities behind certificates, in float64 and in nats. docs/theory.md derives them."""
 
 from __future__ import annotations
 

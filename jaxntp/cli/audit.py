@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attention", choices=("auto", "reference", "blocked", "pallas"), help="default: the model's own setting"
     )
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="of the random tokens (default: 0)")
     add_json_flag(parser)
 
 

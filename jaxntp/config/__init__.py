@@ -16,6 +16,8 @@ __all__ = ["Config", "ConstraintsConfig", "DataConfig", "MeshConfig", "ModelConf
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """A run's settings, in five sections."""
+
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)

@@ -1,6 +1,6 @@
 """A Lipschitz constant from embeddings to logits, for all inputs, of a model that has no normalization.
 
-A change of a sequence is measured by its largest row. docs/constraints.md has the derivation.
+A change of a sequence is measured by its largest row. docs/theory.md has the derivation.
 """
 
 from __future__ import annotations

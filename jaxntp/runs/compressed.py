@@ -1,4 +1,4 @@
-"""A whole model in one entropy-coded file, whose size is its code length. docs/certificates.md gives the format."""
+"""A whole model in one entropy-coded file, whose size is its code length. docs/formats.md gives the format."""
 
 from __future__ import annotations
 

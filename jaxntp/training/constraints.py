@@ -1,4 +1,4 @@
-"""Put the config's caps back in force after an update. docs/constraints.md says what each one holds."""
+"""Put the config's caps back in force after an update. docs/training.md says what each one holds."""
 
 from __future__ import annotations
 

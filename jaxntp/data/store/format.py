@@ -1,4 +1,4 @@
-"""The token store: a folder of flat arrays that are mapped into memory. docs/data.md gives the format."""
+"""The token store: a folder of flat arrays that are mapped into memory. docs/formats.md gives the format."""
 
 from __future__ import annotations
 
