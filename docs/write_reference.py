@@ -22,25 +22,26 @@ from jaxntp.runs.folder import MAY_CHANGE
 
 CONFIG = """# Config
 
-A config is these defaults, under a preset or YAML file, under `key=value` words such as `'data.train=[a.txt,b.txt]'` or
-`train.clip_norm=null`. A file has a section for each prefix and may begin `extends: PRESET`; a run's `config.yaml` is one.
-Giving steps or epochs clears both beneath. Keys marked † may change when a run resumes.
+A config is these defaults, under a preset or YAML file, under `key=value` words such as `'data.train=[a.txt,b.txt]'`
+or `train.clip_norm=null`. A file has a section for each prefix and may begin `extends: PRESET`; a run's `config.yaml`
+is one. Giving steps or epochs clears both beneath. Keys marked † may change when a run resumes.
 """
 BLOCKS_INTRODUCTION = """## Blocks
 
-A block is a set of features, and a feature's own `model.` key replaces the block's value. Sinusoids suit `embedding_std=1`.
-Each block after the first lists only where it differs.
+A block is a set of features, and a feature's own `model.` key replaces the block's value. Sinusoids suit
+`embedding_std=1`. Each block after the first lists only where it differs.
 """
 API = """# Python API
 
-`help(name)` has the rest of each description. A command calls the function of its name, whose keywords are its flags and whose
-result is its `--json`. Functions print nothing unless `progress=True`, and warn through the `jaxntp` logger.
+`help(name)` has the rest of each description. A command calls the function of its name, whose keywords are its flags
+and whose result is its `--json`. Functions print nothing unless `progress=True`, and warn through the `jaxntp`
+logger.
 
-They leave your process alone, so before JAX starts, ask for what the commands set up: `jax_num_cpu_devices`, the compilation
-cache, compiler flags, and `jax.distributed.initialize` on many hosts.
+They leave your process alone, so before JAX starts, ask for what the commands set up: `jax_num_cpu_devices`, the
+compilation cache, compiler flags, and `jax.distributed.initialize` on many hosts.
 
-A `Run` has `path`, `config`, `summary`, `metrics`, `checkpoints` and `model`. A loaded model has `logits(ids)`, `sample(prompt)`,
-`params`, `tokenizer`, `config` and `context`.
+A `Run` has `path`, `config`, `summary`, `metrics`, `checkpoints` and `model`. A loaded model has `logits(ids)`,
+`sample(prompt)`, `params`, `tokenizer`, `config` and `context`.
 """
 SHARED_BY = 3
 """Commands, from which on a flag is described once."""

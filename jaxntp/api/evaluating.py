@@ -34,7 +34,7 @@ def evaluate(
     """The loss on all of `data`, or on the test split of the model's run, at each row length.
 
     Gives `{results: [{length, loss, perplexity, bits_per_byte, tokens, ...}], documents, packing, step}`.
-    `reader` takes `format`, `field`, `quoting`, `encoding`, `documents` and `skip_bad`, as the config's `data` section does.
+    `reader` takes `format`, `field`, `quoting`, `encoding`, `documents` and `skip_bad`, as in the config.
     """
     asked = list(lengths) if isinstance(lengths, Iterable) else [] if lengths is None else [lengths]
     for name, value in (("batch_size", batch_size), ("fsdp", fsdp), *(("A length", length) for length in asked)):

@@ -155,10 +155,10 @@ def _readings(line: str, delimiters: str) -> Iterator[tuple[dict[str, Any], list
 
 def _continues(above: list[tuple[int, str]], number: int, dialect: dict[str, Any], names: list[str]) -> bool:
     """Whether a line is one more row of a table that has begun, in which a cell happens to spell the field."""
-    if not above or above[-1][0] < number - 1 or above[-1][1].startswith("#"):
-        return False
-    before = next(_CSV.reader([above[-1][1]], **dialect))
-    return len(before) == len(names) > 1 and any(before[1:]) and f"{dialect['delimiter']} " not in above[-1][1]
+    adjoining = (line for back, (at, line) in enumerate(reversed(above), 1) if at == number - back)
+    lines = (line for line in adjoining if not line.startswith("#") and f"{dialect['delimiter']} " not in line)
+    rows = (next(_CSV.reader([line], **dialect)) for line in lines)
+    return any(len(row) == len(names) > 1 and all(row[1:]) for row in rows)
 
 
 def _without_header(file: TextFile, number: int, line: str, column: int, delimiters: str) -> _Top:

@@ -78,6 +78,7 @@ SAME = {
     "shard.csv-00001-of-00010": table(","),
     "long-window.jsonl.zst": with_long_window(lines()),
     "titled.csv": b"Export of 3 May,\nnotes: none, so far\n\n" + table(","),
+    "grouped-header.csv": b"Details,,Values\nid,text,n\n" + table(",", end=",1\n").partition(b"\n")[2],
     "commented.tsv": b"# id\tbody\n" + table("\t"),
     "a.csv": table(","),
     "windows.CSV": BOM + table(",", "Text").replace(b"\n", b"\r\n"),
