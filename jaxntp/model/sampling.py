@@ -25,10 +25,14 @@ class Cache(NamedTuple):
     """What each layer's shifts read at the last token."""
 
 
+@functools.cache
+def _recent_shapes(config: ModelConfig) -> Params:
+    return jax.eval_shape(lambda: init_block(config, jax.random.key(0))).get(RECENT, {})
+
+
 def empty_cache(config: ModelConfig, window: int) -> Cache:
     shape = (config.layers, window, config.key_heads)
-    of_a_layer = jax.eval_shape(lambda: init_block(config, jax.random.key(0))).get(RECENT, {})
-    recent = jax.tree.map(lambda token: jnp.zeros((config.layers, *token.shape)), of_a_layer)
+    recent = jax.tree.map(lambda token: jnp.zeros((config.layers, *token.shape)), _recent_shapes(config))
     return Cache(jnp.zeros((*shape, config.key_width)), jnp.zeros((*shape, config.value_width)), recent)
 
 

@@ -98,6 +98,7 @@ def test_ascent_comes_within_twice_the_constant_where_one_heads_own_logits_make_
     assert found["upper"] == pytest.approx(by_hand) and by_hand / 2 < found["lower"] <= by_hand
 
 
+@pytest.mark.slow
 def test_a_capped_run_tracks_the_constant_that_bound_proves(tiny_settings, tmp_path, command):
     words = ["model.block=lipschitz", "constraints.lipschitz=1.5", "mesh.data=1", "train.keep_checkpoints=3"]
     run = jaxntp.train(load_config(None, [*tiny_settings, *words]), tmp_path)

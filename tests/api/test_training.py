@@ -43,7 +43,7 @@ def test_strings_stopped_by_callbacks_a_signal_and_an_error_end_as_the_run_from_
 def test_a_run_shows_its_loss_in_a_notebook_and_its_name_stays_text(tiny_run, tmp_path):
     run = jaxntp.open_run(shutil.copytree(tiny_run, tmp_path / "<b>&"))
     page = run._repr_html_()
-    assert f"test loss is {run.summary['test_loss']:.3f}" in page and "<img" in page
+    assert f"its loss is {run.summary['test_loss']:.3f}" in page and "<img" in page
     assert "&lt;b&gt;&amp;" in page and "<b>" not in page and "<style" not in page
 
 

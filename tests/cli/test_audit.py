@@ -23,9 +23,9 @@ def test_a_kernel_is_causal_past_its_first_block_and_a_partial_audit_says_so(com
 
 
 def test_attention_across_heads_exits_1_and_names_the_pair(command, tiny_run, attention_is):
-    def swapped(q, k, v, segment_ids, implementation):
+    def swapped(q, k, v, segment_ids, implementation, per_head):
         out, max_logit = flash_attention(*(x.swapaxes(1, 2) for x in (q, k, v)), None, implementation)
-        return out.reshape(v.shape), max_logit
+        return out.reshape(v.shape), jnp.full(q.shape[2], max_logit)
 
     attention_is(swapped)
     status, out, _ = command("audit", tiny_run, "--json")
@@ -35,7 +35,7 @@ def test_attention_across_heads_exits_1_and_names_the_pair(command, tiny_run, at
 
 
 def test_a_model_that_gives_nan_is_not_called_causal(command, tiny_run, attention_is):
-    attention_is(lambda q, k, v, segment_ids, implementation: (v * jnp.nan, jnp.zeros(())))
+    attention_is(lambda q, k, v, segment_ids, implementation, per_head: (v * jnp.nan, jnp.zeros(q.shape[2])))
     status, out, err = command("audit", tiny_run)
     assert (status, out) == (2, "") and "NaN" in err
 

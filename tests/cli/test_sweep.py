@@ -116,7 +116,7 @@ def test_each_cell_has_a_row_with_its_key_its_norms_and_its_distance_from_the_st
         "epochs": run.summary["epochs"],
         "largest B": max(run.summary["norms"]["B"]),
         "distance from the start": np.linalg.norm(moved),
-        "log spectral product": log_product,
+        "ln spectral product": log_product,
         "Theorem 4.22": jaxntp.bound(run)["bounds"][0]["value"],
     }
     assert {name: float(rows[3][name]) for name in expected} == pytest.approx(expected, rel=1e-5)

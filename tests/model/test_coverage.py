@@ -40,8 +40,7 @@ def test_a_new_key_is_not_exported():
 def test_export_says_whether_transformers_has_the_model_that_it_refuses():
     with pytest.raises(UserError, match=r"no architecture for the `modern` block.*model\.key_shift=false"):
         to_settings(ModelConfig("modern"), 8)
-    with pytest.raises(UserError, match="Qwen3, which jaxntp cannot write"):
-        to_settings(ModelConfig(qk_norm=True), 8)
+    assert to_settings(ModelConfig(qk_norm=True), 8)["model_type"] == "qwen3"
 
 
 def test_a_new_activation_has_weight_norms_and_a_code_but_no_sound_bound(monkeypatch, random_params):

@@ -134,6 +134,7 @@ def test_caps_that_do_not_bind_change_no_bit(random_params):
     assert list(metrics.values()) == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_constrained_run_resumes_bit_for_bit_and_bound_uses_its_cap(tiny_settings, tmp_path):
     caps = ["constraints.frobenius=1.5", "constraints.spectral=0.8", "constraints.max_logit=0.5", "mesh.data=1"]
     config = load_config(None, [*tiny_settings, *caps])

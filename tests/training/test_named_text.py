@@ -11,6 +11,7 @@ from jaxntp.config.loading import load_config
 from jaxntp.errors import UserError
 
 
+@pytest.mark.slow
 def test_it_resumes_with_its_text_moved_and_every_set_has_the_loss_that_eval_gives(tiny_settings, tmp_path, caplog):
     texts = {name: [f"{name} {number} " * 2 for number in range(40)] for name in ("cats", "dogs", "birds")}
     texts["both"] = texts["birds"] + [max(texts["cats"], key=lambda text: hashlib.sha256(text.encode()).digest())]
