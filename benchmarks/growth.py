@@ -1,4 +1,4 @@
-"""What must not grow: compile time with depth, memory faster than length, and the cost of feeding and tracking."""
+"""What must not grow: compile time with depth, memory faster than length, and the cost of feeding, tracking, caps."""
 
 from __future__ import annotations
 
@@ -16,6 +16,9 @@ from benchmarks.ours import default_step
 from jaxntp.batch import whole_rows
 from jaxntp.cli.devices import keep_compiled_programs
 from jaxntp.config import Config
+from jaxntp.config.constraints import ConstraintsConfig
+from jaxntp.training.attention import training_execution
+from jaxntp.training.constraints import constrain
 from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.step import abstract_state, init_state
 from jaxntp.training.tracking import track
@@ -57,6 +60,20 @@ def tracking_seconds(config: Config) -> float:
     for _ in range(21):
         start = time.perf_counter()
         jax.device_get(norms(state.tracking, state.params, np.ones(config.model.layers, np.float32))[1])
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def caps_seconds(config: Config) -> float:
+    """The Frobenius and logit caps alone, in place as in the step. Keeping a maximum for each head is not in this."""
+    config = dataclasses.replace(config, constraints=ConstraintsConfig(frobenius=4, max_logit=10))
+    mesh, seconds = default_step(config)[1], []
+    caps = functools.partial(constrain, config=config, execution=training_execution(config, mesh))
+    capped, params = jax.jit(caps, donate_argnums=0), init_state(config, mesh).params
+    for _ in range(21):
+        start = time.perf_counter()
+        params, shares = capped(params, max_logits=np.full((config.model.layers, config.model.heads), 11, np.float32))
+        jax.block_until_ready((params, shares))
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)
 

@@ -56,7 +56,7 @@ def _growth(configs: dict[str, Any], steps: list[dict[str, Any]]) -> dict[str, A
     with tempfile.TemporaryDirectory() as cache:
         by_depth = {layers: alone(by_name("growth:compile_seconds", layers, cache)) for layers in (6, 24)}
         again = alone(by_name("growth:compile_seconds", 6, cache))
-    shares: dict[str, dict[str, float]] = {"batch": {}, "tracking": {}}
+    shares: dict[str, dict[str, float]] = {"batch": {}, "tracking": {}, "caps": {}}
     for row in steps:
         step_seconds = row["rows"] * row["length"] / row["contenders"]["jaxntp"]["tokens_per_second"]["median"]
         for part, share in shares.items():
@@ -69,6 +69,7 @@ def _growth(configs: dict[str, Any], steps: list[dict[str, Any]]) -> dict[str, A
         },
         "input_share_of_step": shares["batch"],
         "tracking_share_of_step": shares["tracking"],
+        "caps_share_of_step": shares["caps"],
     }
 
 
