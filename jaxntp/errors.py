@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+_LEAST_CAP, _LARGEST_CAP = 1e-12, 1e12
+"""float32 must hold a cap's square."""
+
 
 class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the remedy."""
@@ -16,6 +19,12 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: int, step: int) -> None:
         super().__init__(f"Stopped and saved at step {step}. The same command resumes.")
         self.signal = signal
+
+
+def require_cap(name: str, cap: float | None) -> None:
+    """Here because the config and `jaxntp.norms` both check caps, and neither may import the other."""
+    if cap is not None and not _LEAST_CAP <= cap <= _LARGEST_CAP:
+        raise UserError(f"{name} is {cap}; it must be from {_LEAST_CAP:g} to {_LARGEST_CAP:g}, or unset.")
 
 
 @contextlib.contextmanager

@@ -6,16 +6,7 @@ import dataclasses
 
 from jaxntp.config.checks import require
 from jaxntp.config.model import ModelConfig
-
-LEAST_CAP, LARGEST_CAP = 1e-12, 1e12
-"""float32 must hold a cap's square."""
-
-
-def require_cap(name: str, cap: float | None) -> None:
-    require(
-        cap is None or LEAST_CAP <= cap <= LARGEST_CAP,
-        f"{name} is {cap}; it must be from {LEAST_CAP:g} to {LARGEST_CAP:g}, or unset.",
-    )
+from jaxntp.errors import require_cap
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Inexact
 
-from jaxntp.config.checks import require
-from jaxntp.config.constraints import require_cap
+from jaxntp.errors import UserError, require_cap
 from jaxntp.norms.layout import MatrixAxes, Stacked, Tensor, as_inexact, map_tensors
 from jaxntp.norms.matrices import frobenius_norm, spectral_norms_of
 
@@ -101,10 +100,8 @@ def constrain_norms(
         return jnp.where(binds, (moved.array - leaf.array).astype(update.dtype), update)
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        require(
-            params is not None,
-            "constrain_norms() needs the weights. Call `optimizer.update(gradients, state, params)`.",
-        )
+        if params is None:
+            raise UserError("constrain_norms() needs the weights. Call `optimizer.update(gradients, state, params)`.")
         updates = jax.tree.map(jnp.asarray, updates)
         return map_tensors(constrained, params, stacked, matrix_axes, updates, as_laid_out=True), state
 
