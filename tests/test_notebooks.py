@@ -49,6 +49,7 @@ def write_wheel(folder, name, version, needs=None):
         wheel.writestr(f"{info}/RECORD", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("needs", "restarts"), [("toy_scipy", 0), ("toy_scipy>=2", 1)])
 def test_installing_keeps_what_the_runtime_has_imported_or_asks_for_a_restart(needs, restarts, tmp_path):
     """The real pip, on wheels that stand in for NumPy and for a library whose newest release wants a newer one."""

@@ -16,6 +16,7 @@ def printed(command, *words):
     return json.loads(out)
 
 
+@pytest.mark.slow
 def test_a_step_chooses_the_checkpoint_that_the_run_itself_scored_at_that_step(configure, tmp_path, command):
     run = jaxntp.train(configure({"train.eval_every": 4, "train.eval_rows": 1000}), tmp_path / "run")
     row, early = run.metrics[3], jaxntp.evaluate(run, step=4)

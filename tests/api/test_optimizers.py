@@ -40,6 +40,7 @@ def test_a_users_optimizer_resumes_bit_for_bit_on_a_mesh_and_no_other_resumes_it
     jax.tree.map(np.testing.assert_array_equal, broken.model.params, whole.model.params)
 
 
+@pytest.mark.slow
 def test_plain_descent_moves_the_weights_by_the_rate_times_the_gradient_and_leaves_a_frozen_embedding(
     configure, tmp_path
 ):

@@ -11,6 +11,7 @@ from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.lock import sole_writer
 
 
+@pytest.mark.slow
 def test_strings_stopped_by_callbacks_a_signal_and_an_error_end_as_the_run_from_a_file_does(
     configure, texts, tiny_run, tmp_path, capfd
 ):

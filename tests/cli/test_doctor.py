@@ -53,6 +53,7 @@ for gpu in {gpus!r}:
     return install
 
 
+@pytest.mark.slow
 def test_a_healthy_machine_has_every_kernel_timed_and_learns_with_an_mfu_by_its_peak(command, monkeypatch):
     monkeypatch.setitem(ACCELERATORS, "cpu", Accelerator(1e9, 1))
     status, out, _ = command("doctor", *TINY, "--json")
@@ -69,6 +70,7 @@ def test_a_healthy_machine_has_every_kernel_timed_and_learns_with_an_mfu_by_its_
     assert steps["mfu"] == pytest.approx(steps["tokens_per_second"] * flops / 2e9)
 
 
+@pytest.mark.slow
 def test_the_table_names_a_wrong_kernel_and_an_idle_gpu_and_the_steps_still_run(command, monkeypatch, nvidia_smi):
     nvidia_smi(H100)
     monkeypatch.setattr(tpu, "attend", lambda inputs, tile, scale: blocked.attend(inputs._replace(segment_ids=None)))

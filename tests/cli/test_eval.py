@@ -55,6 +55,7 @@ def test_eval_repeats_the_runs_test_loss_with_and_without_its_corpus_named(tiny_
         assert (result["tokens"], result["loss"]) == (summary["test_tokens"], pytest.approx(summary["test_loss"], 1e-6))
 
 
+@pytest.mark.slow
 def test_the_train_loss_is_the_same_evaluators_on_the_training_documents(tiny_settings, documents, tmp_path, command):
     own = f"data.train={documents}", tiny_settings[0].replace("data.train", "data.test"), "mesh.data=1"
     summary = json.loads(command("train", *tiny_settings, *own, "--out", tmp_path, "--json")[1])

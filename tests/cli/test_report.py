@@ -27,6 +27,7 @@ class Parsed(html.parser.HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_a_runs_page_holds_its_files_asks_for_nothing_and_keeps_text_as_text(command, tiny_run, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "<b>$a$ & 猫")
     (run / "sample.txt").write_text("</pre><script>alert(1)</script>")

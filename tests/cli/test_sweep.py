@@ -40,6 +40,7 @@ def table(folder, name):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_sweep_carries_on_past_a_failed_cell_and_says_which(swept):
     _, out, status, cells = swept
     assert status == 1 and [cell["status"] for cell in cells] == ["finished"] * 2 + ["failed"] * 2 + ["finished"] * 2
@@ -47,6 +48,7 @@ def test_a_sweep_carries_on_past_a_failed_cell_and_says_which(swept):
     assert [(row["run"], "absent.txt" in row["why"]) for row in table(out, "unfinished")] == [("broken", True)] * 2
 
 
+@pytest.mark.slow
 def test_a_cell_is_the_run_that_train_gives_and_its_tables_hold_evals_losses(swept, tiny_run, command):
     _, out, _, cells = swept
     assert (out / cells[4]["folder"] / "metrics.jsonl").read_text() == (tiny_run / "metrics.jsonl").read_text()
@@ -57,12 +59,14 @@ def test_a_cell_is_the_run_that_train_gives_and_its_tables_hold_evals_losses(swe
     assert float(table(out, "gaps")[0]["test loss"]) == pytest.approx(sum(own) / 2, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_runs_name_stays_text_in_the_page_and_the_spreadsheets(swept):
     page = (swept[1] / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page
     assert [row["run"] for row in table(swept[1], "runs")] == ["short", f"'{NAME}"]
 
 
+@pytest.mark.slow
 def test_again_it_skips_what_is_done_and_one_cell_runs_by_index(swept, command, tmp_path):
     words, out, _, cells = swept
     out = shutil.copytree(out, tmp_path / "out")
@@ -75,6 +79,7 @@ def test_again_it_skips_what_is_done_and_one_cell_runs_by_index(swept, command, 
     assert scores.read_text() == before
 
 
+@pytest.mark.slow
 def test_other_settings_a_foreign_folder_and_a_wrong_index_are_refused_and_change_nothing(swept, command, tiny_run):
     words, out, _, _ = swept
     before = (out / "sweep.json").read_bytes()
@@ -90,6 +95,7 @@ def test_other_settings_a_foreign_folder_and_a_wrong_index_are_refused_and_chang
     assert len(json.loads(command(*words, "--list")[1])["cells"]) == 6
 
 
+@pytest.mark.slow
 def test_a_run_that_was_dropped_and_comes_back_must_have_its_old_settings(swept, command, tmp_path):
     words, out, _, _ = swept
     out, file = shutil.copytree(out, tmp_path / "out"), tmp_path / "sweep.yaml"
@@ -100,6 +106,7 @@ def test_a_run_that_was_dropped_and_comes_back_must_have_its_old_settings(swept,
     assert status == 2 and "short has data.seq_len 8 there and 4 here" in err
 
 
+@pytest.mark.slow
 def test_each_cell_has_a_row_with_its_key_its_norms_and_its_distance_from_the_start(swept):
     _, out, _, cells = swept
     rows = table(out, "cells")
@@ -126,6 +133,7 @@ def test_each_cell_has_a_row_with_its_key_its_norms_and_its_distance_from_the_st
     assert float(paired["difference"]) == pytest.approx((gaps[2:] - gaps[:2]).mean())
 
 
+@pytest.mark.slow
 def test_unequal_seeds_are_said_and_only_the_shared_ones_are_paired(swept, command, tmp_path):
     out = shutil.copytree(swept[1], tmp_path / "out")
     assert "same seeds" not in (out / "report.html").read_text()

@@ -65,6 +65,7 @@ def test_the_same_command_on_a_finished_run_shows_its_results_and_changes_none(r
     assert before == [(run / name).read_bytes() for name in ("metrics.jsonl", "summary.json", "config.yaml")]
 
 
+@pytest.mark.slow
 def test_a_run_without_norms_has_the_same_losses_resumes_and_says_what_its_report_lacks(
     tiny_run, tiny_settings, command, tmp_path
 ):
@@ -85,6 +86,7 @@ def test_a_run_without_norms_has_the_same_losses_resumes_and_says_what_its_repor
     assert status == 0 and "from step 8" in err and rows_of(tmp_path / "run") == rows
 
 
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_is_trained_again_to_the_same_bits(run, tiny_run, tiny_settings, command):
     shutil.rmtree(run / "checkpoints/12/training")
     status, _, err = command("train", *tiny_settings, "mesh.data=1", "--out", run, "--json")
@@ -93,6 +95,7 @@ def test_a_damaged_newest_checkpoint_is_trained_again_to_the_same_bits(run, tiny
     jax.tree.map(np.testing.assert_array_equal, jaxntp.load(run).params, jaxntp.load(tiny_run).params)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_mesh_and_kernel_from_a_moved_corpus(run, tiny_run, tiny_settings, command):
     for step in (8, 12):
         shutil.rmtree(run / "checkpoints" / str(step))
@@ -185,6 +188,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jaxntp.load(tmp_path).params))
 
 
+@pytest.mark.slow
 def test_a_plain_run_detects_no_cluster_and_epochs_show_each_token_that_often(
     tmp_path, tiny_settings, command, monkeypatch
 ):

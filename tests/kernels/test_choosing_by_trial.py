@@ -106,6 +106,7 @@ def test_a_wrong_kernel_that_was_asked_for_stops_the_run_and_is_tried_again(fiel
     assert traced == [128, 128]
 
 
+@pytest.mark.slow
 def test_the_fastest_wins_and_is_remembered_by_shape_and_version(field, monkeypatch):
     traced = field({128: (right, 0.5), 256: (right, 0.4), 512: (right, 0.6)})
     assert "tpu:256 400 ms, tpu:128 500 ms" in choose_attention("auto", **SHAPE).reason
@@ -184,6 +185,7 @@ def test_hosts_in_either_order_take_what_is_best_on_the_worst_of_them(field, oth
     assert [chosen(gather=functools.partial(gather, order)) for order in (1, -1)] == [expected] * 2
 
 
+@pytest.mark.slow
 def test_the_real_kernels_race_under_a_callers_mesh():
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
         name, reason = choose_attention("pallas", **SHAPE | {"length": 256}, device=jax.devices()[1])

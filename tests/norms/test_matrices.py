@@ -54,6 +54,7 @@ def test_linen_boxes_and_nnx_state_with_random_keys_are_pytrees_like_any_other()
     assert result["layers"][0]["kernel"][...] == pytest.approx(np.linalg.norm(model.layers[0].kernel[...]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_matrices_give_numpys_norms_and_frobenius_gathers_nothing(axis_type):
     mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2)

@@ -56,6 +56,7 @@ def test_the_rate_rises_stays_and_falls_in_a_line(warmup, share, expected):
     np.testing.assert_allclose([learning_rate_schedule(settings)(step) / 2 for step in range(8)], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_lengthened_run_is_the_longer_one_bit_for_bit_and_keeps_the_shorter(config, runs, tmp_path, monkeypatch):
     run, taken = shutil.copytree(runs / "14", tmp_path / "run"), []
     (run / "certificate").mkdir()
@@ -100,6 +101,7 @@ def test_more_epochs_lengthen_a_run_even_if_it_was_never_flat(share, config, tmp
     require_equal(tmp_path / "run", tmp_path / "long")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["train.steps=13"], ["train.steps=22", "train.decay_share=0.2"]])
 def test_fewer_steps_or_another_change_is_refused_and_nothing_moves(words, config, runs):
     with pytest.raises(UserError, match="holds a different run"):
@@ -107,6 +109,7 @@ def test_fewer_steps_or_another_change_is_refused_and_nothing_moves(words, confi
     assert saved_steps(jaxntp.open_run(runs / "14").path) == [14, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lost", "message"), [("7", r"no checkpoint from before"), ("7/params", "up to step 7 is dam")]
 )

@@ -76,6 +76,7 @@ def test_every_mesh_gives_one_devices_loss_and_norms(layout, three_steps):
     chex.assert_trees_all_close(three_steps(*layout)[0], three_steps()[0], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [((1, 4, 1), 8), ((1, 1, 4), 2), ((1, 2, 2), 4)], ids=str)
 def test_each_device_holds_a_quarter_of_every_layer_matrix_and_of_its_moments(layout, three_steps):
     state = three_steps(*layout)[1]
@@ -111,6 +112,7 @@ def test_devices_sum_a_matrixs_gradient_in_float32_when_the_products_are_bfloat1
     np.testing.assert_array_equal(gradient(jnp.ones((32, 32))), np.einsum("rla,rlb->ab", x, upstream))
 
 
+@pytest.mark.slow
 def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_the_microbatches(random_batch):
     model = dataclasses.replace(MODEL, vocab_size=256, tie_embeddings=False)
     config, mesh = dataclasses.replace(CONFIG, model=model), build_mesh(MeshConfig(1, 4, 1), model)
@@ -122,6 +124,7 @@ def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_
     assert [each.times for each in sent if "reduce_max" in each.source] == [1]
 
 
+@pytest.mark.slow
 def test_an_untracked_step_takes_the_same_steps_and_never_reads_the_largest_logit(three_steps, random_batch):
     class Unmeasured(Execution):
         def attend(self, q, k, v, *, segment_ids):
@@ -167,6 +170,7 @@ def test_the_schedule_rises_from_a_thousandth_and_follows_a_cosine_to_a_hundredt
     )
 
 
+@pytest.mark.slow
 def test_the_papers_embedding_stays_frozen_and_24_layers_stay_finite(random_batch):
     config = dataclasses.replace(CONFIG, model=ModelConfig("paper", layers=24, heads=2, width=16, vocab_size=64))
     step, state = start(config)
@@ -178,6 +182,7 @@ def test_the_papers_embedding_stays_frozen_and_24_layers_stay_finite(random_batc
     assert metrics["norms/log_s_L"] > np.log(np.finfo(np.float32).max)
 
 
+@pytest.mark.slow
 def test_on_uniform_noise_the_test_loss_stays_at_ln_vocabulary_unless_attention_leaks():
     def noise(rows, seed):
         ids = np.random.default_rng(seed).integers(8, size=(rows, 9), dtype=np.int32)

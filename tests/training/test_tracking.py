@@ -73,6 +73,7 @@ def test_zero_weights_give_products_of_one(random_params):
     assert metrics["norms/log_s_L"] == metrics["norms/log_s_L_spectral_estimate"] == metrics["norms/tau"] == 0
 
 
+@pytest.mark.slow
 def test_the_estimate_is_the_same_on_a_mesh_and_no_matrix_is_gathered_for_it(random_params):
     config = config_of("llama")
     params, mesh = random_params(config.model), build_mesh(MeshConfig(1, 2, 2), config.model)
@@ -108,6 +109,7 @@ class OutsideModel(nn.Module):
         return x @ weight("head", 16, 8).T, jnp.stack(max_logits)
 
 
+@pytest.mark.slow
 def test_a_plain_flax_loop_gets_our_log_s_l_from_the_public_functions(random_batch):
     config, batch = config_of("paper"), random_batch([[LENGTH]] * 4, LENGTH, 16)
     mesh = build_mesh(MeshConfig(1), config.model)

@@ -96,6 +96,7 @@ def tuned(settings, tmp_path_factory):
     return run, jaxntp.certify(run)
 
 
+@pytest.mark.slow
 def test_each_bound_from_training_text_pays_for_the_changes_file_alone(tuned):
     run, report = tuned
     bounds, file = {each["name"]: each for each in report["bounds"]}, run.path / "certificate/weights.bin"
@@ -127,6 +128,7 @@ def test_each_bound_from_training_text_pays_for_the_changes_file_alone(tuned):
     assert sum(part["delta"] for part in [*parts, report["gain"]]) + 2 * 0.05 / 12 == pytest.approx(0.05)
 
 
+@pytest.mark.slow
 def test_the_summary_and_the_report_carry_the_interval_that_certify_gives(tuned):
     run, report = tuned
     for early, late in zip(run.summary["certificate"]["bounds"], report["bounds"][-2:], strict=True):
@@ -139,6 +141,7 @@ def test_the_summary_and_the_report_carry_the_interval_that_certify_gives(tuned)
     )
 
 
+@pytest.mark.slow
 def test_the_export_is_merged_and_the_bundle_needs_its_very_base(tuned, tmp_path, command):
     run, _ = tuned
     jaxntp.export(run, tmp_path / "merged")
@@ -153,6 +156,7 @@ def test_the_export_is_merged_and_the_bundle_needs_its_very_base(tuned, tmp_path
         assert status == 2 and message in err
 
 
+@pytest.mark.slow
 def test_a_change_resumes_bit_for_bit_without_its_base(tuned, settings, tmp_path):
     run, _ = tuned
     copy = shutil.copytree(run.path, tmp_path / "run", ignore=shutil.ignore_patterns("12", "summary.json"))
@@ -164,6 +168,7 @@ def test_a_change_resumes_bit_for_bit_without_its_base(tuned, settings, tmp_path
     jax.tree.map(np.testing.assert_array_equal, resumed.model.params, run.model.params)
 
 
+@pytest.mark.slow
 def test_a_base_that_saw_the_training_text_voids_its_bounds_and_one_that_saw_a_part_leaves_the_rest(
     tiny_settings, tiny_run, tmp_path
 ):
@@ -182,6 +187,7 @@ def test_a_base_that_saw_the_training_text_voids_its_bounds_and_one_that_saw_a_p
     assert not withheld and set(counted.hashes) == set(corpus.train.hashes) - set(half.train.hashes)
 
 
+@pytest.mark.slow
 def test_a_base_that_saw_the_same_file_cut_otherwise_is_known_also_once_it_is_gone(tiny_settings, tiny_run, tmp_path):
     (tmp_path / "text.txt").write_text("".join(f"line {n} of a pair\nand line {n} again\n\n" for n in range(40)))
     base, run = shutil.copytree(tiny_run, tmp_path / "base"), RunFolder.at(shutil.copytree(tiny_run, tmp_path / "run"))

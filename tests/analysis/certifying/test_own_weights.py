@@ -118,6 +118,7 @@ def test_a_runs_weight_limit_comes_from_its_training_text_and_other_text_leaves_
     assert not seen["bounds"] and "every one of these documents" in seen["statement"]
 
 
+@pytest.mark.slow
 def test_near_copies_of_training_text_and_an_overlap_that_cannot_be_checked_are_warned_of(
     tiny_run, tmp_path, monkeypatch
 ):
@@ -186,6 +187,7 @@ def test_printed_bounds_are_rounded_outwards_and_a_small_delta_is_not_certainty(
     assert "1 − 1e-09" in lead and "between 2.000 and 3.001" in lead and "unigram" not in lead
 
 
+@pytest.mark.slow
 def test_compare_is_the_mean_interval_of_paired_bits_per_byte_and_swapping_negates_it(model, worse, fresh):
     report = jaxntp.compare(worse, model, fresh[0], weight_limit=32, clipped=True)
     sizes = np.array([len(text.encode()) for text in fresh[1]])

@@ -70,6 +70,7 @@ def test_the_first_protocol_is_the_releases_and_its_record_never_changes(release
     }
 
 
+@pytest.mark.slow
 def test_a_fifth_kind_in_a_later_protocol_leaves_stored_bundles_verifying(released, monkeypatch):
     silent, naming = (shutil.copytree(released, released.parents[1] / name) for name in ("silent", "naming"))
     edit(naming, lambda report: None)

@@ -169,6 +169,7 @@ def test_a_rule_about_spaces_beside_added_tokens_is_not_ignored_in_silence(llama
     assert "asks for rstrip" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_run_trains_and_loads_where_the_user_and_the_group_have_no_name(
     tiny_settings, specs, tmp_path, monkeypatch, command
 ):
