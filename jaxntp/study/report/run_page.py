@@ -92,7 +92,7 @@ def _add_answer(page: Page, config: Config, history: History, summary: Json | No
     if history.evaluations:
         page.paragraph(run_words.answer(config, history, summary, proved if interval else None), lead=True)
     guessing, unigram = math.log(config.model.vocabulary), (summary or {}).get("unigram_loss")
-    run_figures.losses(page, history, guessing, unigram, interval and (interval["lower"], interval["value"]))
+    run_figures.losses(page, history, guessing, unigram, (interval["lower"], interval["value"]) if interval else None)
 
 
 def _proved(summary: Json | None, certified: Json | None) -> Json | None:
