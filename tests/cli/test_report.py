@@ -5,12 +5,14 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 from scipy import special
 
 import jaxntp
 from jaxntp import data
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.history import read_history
+from jaxntp.study.report import run_words
 from jaxntp.study.report.page import rounded_up
 
 
@@ -96,3 +98,13 @@ def test_loss_by_position_is_numpys_mean_over_the_windows_that_reach_each(tiny_r
             by_position[place % 16].append(losses[text[place + 1]])
     summary = json.loads((tiny_run / "summary.json").read_text())
     np.testing.assert_allclose(summary["test_loss_by_position"], list(map(np.mean, by_position)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("above", "explained"), [(-0.1, False), (0.1, True)])
+def test_the_opening_explains_a_test_loss_outside_the_proved_interval(above, explained, tiny_run):
+    run = RunFolder(tiny_run)
+    summary = run.read_json("summary.json")
+    by_token, lower = summary["certificate"]["bounds"][1], summary["test_loss"] + above
+    by_token |= {"lower": lower, "value": lower + 1, "measured": 7.125}
+    words = run_words.answer(run.read_config(), read_history(run), summary, summary["certificate"])
+    assert ("Counted so, the test loss is 7.125." in words) == explained

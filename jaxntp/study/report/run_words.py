@@ -28,10 +28,17 @@ def answer(config: Config, history: History, summary: Json | None, proved: Json 
     if proved is None:
         return words
     interval = sentences.intervals(proved)[1]
-    return (
+    words = (
         f"{words} {sentences.with_probability(proved['delta'])}, its loss on new text from the same source is between "
         f"{rounded_down(interval['lower'], 3)} and {rounded_up(interval['value'], 3)}, as defined and under the "
         "assumptions in “What is proved”."
+    )
+    if interval["lower"] <= test <= interval["value"]:
+        return words
+    return (
+        f"{words} The first figure lies outside that, because the proof counts copies once, no document for more than "
+        f"{interval['weight_limit']:,} tokens, and none as worse than guessing. Counted so, the test loss is "
+        f"{interval['measured']:.3f}."
     )
 
 
