@@ -104,7 +104,7 @@ def test_loss_by_position_is_numpys_mean_over_the_windows_that_reach_each(tiny_r
 def test_the_opening_explains_a_test_loss_outside_the_proved_interval(above, explained, tiny_run):
     run = RunFolder(tiny_run)
     summary = run.read_json("summary.json")
-    by_token, lower = summary["certificate"]["bounds"][1], summary["test_loss"] + above
-    by_token |= {"lower": lower, "value": lower + 1, "measured": 7.125}
-    words = run_words.answer(run.read_config(), read_history(run), summary, summary["certificate"])
+    lower = summary["test_loss"] + above
+    interval = {"name": "betting", "lower": lower, "value": lower + 1, "measured": 7.125, "weight_limit": 8}
+    words = run_words.answer(run.read_config(), read_history(run), summary, {"delta": 0.05, "bounds": [interval] * 2})
     assert ("Counted so, the test loss is 7.125." in words) == explained
