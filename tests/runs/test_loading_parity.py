@@ -113,7 +113,7 @@ def test_a_published_model_gives_transformers_ids_and_logits(hub_id):
 
 
 def test_pythia_gives_transformers_ids_and_losses():
-    """Its attention logits reach the hundreds of thousands, so float32 itself moves single logits."""
+    """Single logits cannot be compared: transformers' own move by 0.02 between float32 and float64."""
     import transformers
     from scipy.special import log_softmax
 
