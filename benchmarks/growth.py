@@ -7,6 +7,7 @@ import functools
 import os
 import statistics
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -45,35 +46,40 @@ def batch_seconds(config: Config) -> float:
     corpus = data.open_corpus(config.data, vocab_size=1024)
     rows = data.training_rows(corpus.train, config.data.seq_len, "pack")
     batch_at = data.training_batches(rows, batch_size=config.train.batch_size, seed=0)
-    mesh, seconds = build_mesh(config.mesh, config.model), []
-    for step in range(0, 200, 2):
-        start = time.perf_counter()
-        jax.block_until_ready(place_batch(batch_at(step), mesh))
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    mesh, steps = build_mesh(config.mesh, config.model), iter(range(0, 200, 2))
+    return _median_seconds(lambda: jax.block_until_ready(place_batch(batch_at(next(steps)), mesh)), 100)
 
 
 def tracking_seconds(config: Config) -> float:
     """The norms alone, on the step's devices. The largest logit is not in this."""
     state = init_state(config, default_step(config)[1])
-    norms, seconds = jax.jit(functools.partial(track, config=config, rows=ROWS)), []
-    for _ in range(21):
-        start = time.perf_counter()
-        jax.device_get(norms(state.tracking, state.params, np.ones(config.model.layers, np.float32))[1])
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+    norms, logits = (
+        jax.jit(functools.partial(track, config=config, rows=ROWS)),
+        np.ones(config.model.layers, np.float32),
+    )
+    return _median_seconds(lambda: jax.device_get(norms(state.tracking, state.params, logits)[1]))
 
 
 def caps_seconds(config: Config) -> float:
     """The Frobenius and logit caps alone, in place as in the step. Keeping a maximum for each head is not in this."""
     config = dataclasses.replace(config, constraints=ConstraintsConfig(frobenius=4, max_logit=10))
-    mesh, seconds = default_step(config)[1], []
+    mesh = default_step(config)[1]
     caps = functools.partial(constrain, config=config, execution=training_execution(config, mesh))
     capped, params = jax.jit(caps, donate_argnums=0), init_state(config, mesh).params
-    for _ in range(21):
+    logits = np.full((config.model.layers, config.model.heads), 11, np.float32)
+
+    def once() -> None:
+        nonlocal params
+        params, _ = jax.block_until_ready(capped(params, max_logits=logits))
+
+    return _median_seconds(once)
+
+
+def _median_seconds(work: Callable[[], object], times: int = 21) -> float:
+    seconds = []
+    for _ in range(times):
         start = time.perf_counter()
-        params, shares = capped(params, max_logits=np.full((config.model.layers, config.model.heads), 11, np.float32))
-        jax.block_until_ready((params, shares))
+        work()
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)
 
