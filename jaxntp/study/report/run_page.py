@@ -105,7 +105,8 @@ def _proved(summary: Json | None, certified: Json | None) -> Json | None:
 def _add_losses(page: Page, config: Config, history: History, summary: Json | None) -> None:
     if history.evaluations:
         page.heading("The loss in detail")
-        run_figures.gap(page, history)
+        if len(history.evaluations) > 1:
+            run_figures.gap(page, history)
         columns = [
             Column("step", ","),
             *(Column(name, ".4f") for name in ("train loss", "test loss")),

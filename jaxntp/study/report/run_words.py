@@ -30,8 +30,8 @@ def answer(config: Config, history: History, summary: Json | None, proved: Json 
     interval = sentences.intervals(proved)[1]
     words = (
         f"{words} {sentences.with_probability(proved['delta'])}, its loss on new text from the same source is between "
-        f"{rounded_down(interval['lower'], 3)} and {rounded_up(interval['value'], 3)}, as defined and under the "
-        "assumptions in “What is proved”."
+        f"{rounded_down(interval['lower'], 3)} and {rounded_up(interval['value'], 3)}. That too is an average over "
+        "tokens; “What is proved” has the one over documents, which the command line prints, and the assumptions."
     )
     if interval["lower"] <= test <= interval["value"]:
         return words
