@@ -1,4 +1,4 @@
-"""Test whether any output of a sequence model depends on a later token. Only NumPy is needed."""
+"""Test whether any output of a sequence model depends on a later token. It needs no JAX."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxntp import progress
 from jaxntp.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -103,10 +104,12 @@ def audit_causality(
         return bisect.bisect_left(range(length - 1), True, lo=cut, key=moves)
 
     chosen = _choose_cuts(length, cuts)
+    advance = progress.counter("checking that no output sees a later token", len(chosen))
     for tried, cut in enumerate(chosen, 1):
         other = other_ids()
         changes = _changes(before[:, :cut], outputs_with(other, cut, length)[:, :cut], typical)
         largest = max(largest, float(changes.max()))
+        advance(1)
         if largest > allowed:
             output = int(np.argmax(changes > allowed))
             return Audit(Leak(output, first_token(other, cut, output)), largest, allowed, tried)

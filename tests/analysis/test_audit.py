@@ -8,6 +8,7 @@ import pytest
 from scipy import signal, special
 
 import jaxntp
+from jaxntp import progress
 from jaxntp.analysis import audit
 from jaxntp.errors import UserError
 
@@ -157,3 +158,12 @@ def test_a_wrapped_pytorch_layer_is_causal_with_its_mask_and_leaks_without(dtype
     mask = torch.ones(24, 24, dtype=torch.bool).triu(1)
     assert run(lambda ids: layer(embed(torch.from_numpy(ids)), mask)).causal
     assert run(lambda ids: layer(embed(torch.from_numpy(ids)))).leak == (0, 1)
+
+
+def test_an_audit_shows_its_progress_and_the_time_left(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    with progress.shown():
+        jaxntp.audit_causality(lambda ids: ids.cumsum(1), vocab_size=10, length=5)
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split(": ")[1].split()[0] for line in lines] == ["0%", "25%", "50%", "75%"]
+    assert lines[-1].endswith("left")
