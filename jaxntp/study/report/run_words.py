@@ -36,8 +36,8 @@ def answer(config: Config, history: History, summary: Json | None, proved: Json 
     if interval["lower"] <= test <= interval["value"]:
         return words
     return (
-        f"{words} The first figure lies outside that, because the proof counts copies once, no document for more than "
-        f"{interval['weight_limit']:,} tokens, and none as worse than guessing. Counted so, the test loss is "
+        f"{words} The {test:.3f} lies outside the interval, because the proof counts copies once, no document for more "
+        f"than {interval['weight_limit']:,} tokens, and none as worse than guessing. Counted so, the test loss is "
         f"{interval['measured']:.3f}."
     )
 
