@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from typing import Any
 
 from jax.sharding import Mesh
@@ -11,18 +12,30 @@ from jaxntp import hosts
 from jaxntp.config import Config, ModelConfig
 from jaxntp.config.loading import FORMAT_VERSION
 from jaxntp.kernels import choose_attention
+from jaxntp.kernels.candidates import candidates
 from jaxntp.kernels.forward_backward import Shape
 from jaxntp.model.execution import Execution
 from jaxntp.runs.folder import RunFolder
 from jaxntp.training.hardware import choose_dtype, choose_microbatch, rows_per_pass
 
 RECORD = "attention.json"
+_log = logging.getLogger(__name__)
 
 
 def choose_execution(model: ModelConfig, length: int, mesh: Mesh) -> Execution:
-    """For scoring rows of `length` tokens."""
-    execution = _untuned(model, mesh)
-    return _tuned(execution, _shape(model, length, execution, rows_per_pass(model, length, execution)))
+    """For scoring sequences of `length` tokens, with the attention that `model.attention` asks for.
+
+    A model may be scored on another device, or in another type, than it was trained with. If its kernel cannot run
+    here, or could only be interpreted, `blocked` takes its place: the user may have named it to avoid another kernel.
+    """
+    execution, device = _untuned(model, mesh), mesh.local_devices[0]
+    shape = _shape(model, length, execution, rows_per_pass(model, length, execution))
+    if model.attention not in ("auto", "reference", "blocked"):
+        runs_here = device.platform != "cpu" and bool(candidates(model.attention, shape, device, max_logit=False)[0])
+        if not all(hosts.gather(runs_here)):
+            _log.info("model.attention=%s cannot score in %s on %s.", model.attention, shape.dtype, device.device_kind)
+            execution = dataclasses.replace(execution, attention="blocked")
+    return _tuned(execution, shape, max_logit=False)
 
 
 def training_execution(config: Config, mesh: Mesh, run: RunFolder | None = None, *, check: bool = True) -> Execution:

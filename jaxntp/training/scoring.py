@@ -48,7 +48,7 @@ def score_lengths(
     dtype: str | None = None,
     batch_size: int | None = None,
 ) -> list[dict[str, Any]]:
-    settings: dict[str, Any] = {"attention": "auto", "dtype": dtype or model.config.dtype}
+    settings: dict[str, Any] = {"dtype": dtype or model.config.dtype}
     shape = dataclasses.replace(model.config, **settings)
     execution = choose_execution(shape, max(lengths), mesh)
     results = []

@@ -11,7 +11,7 @@ from jaxntp.kernels import choice
 from jaxntp.kernels.race import Trial
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.metrics import read_metrics
-from jaxntp.training.attention import training_execution, write_record
+from jaxntp.training.attention import choose_execution, training_execution, write_record
 from jaxntp.training.mesh import build_mesh
 from jaxntp.training.run import train
 
@@ -93,3 +93,11 @@ def test_cudnn_is_offered_the_runs_own_shape_only_without_tracking(fastest, monk
     config = load_config(None, [*REAL_TEXT, *settings, f"train.track_norms={tracked}"]).resolved(10)
     assert training_execution(config, build_mesh(config.mesh, config.model)).attention == expected
     assert shapes == [(3, 256, 4, 1, 4, 4, "float32")]
+
+
+@pytest.mark.parametrize(
+    ("requested", "expected"), [("reference", "reference"), ("pallas", "blocked"), ("mosaic", "blocked")]
+)
+def test_a_cpu_scores_with_the_models_attention_unless_that_needs_an_accelerator(requested, expected):
+    config = load_config(None, [*REAL_TEXT, f"model.attention={requested}"]).resolved(10)
+    assert choose_execution(config.model, 256, build_mesh(config.mesh, config.model)).attention == expected

@@ -144,7 +144,7 @@ def _search(
     if subject.base is not None and (change := Change.of(config.model, config.train)):
         return round_change(model, change, subject.base, train, scorer)
     if choose_dtype(config.model, subject.mesh.local_devices[0]) != execution.dtype:
-        execution = choose_execution(dataclasses.replace(config.model, attention="auto"), model.context, subject.mesh)
+        execution = choose_execution(config.model, model.context, subject.mesh)
     steps = default_steps(config) if steps is None else steps
     return compress(model, train, scorer, execution, batch_size=config.train.batch_size, steps=steps)
 

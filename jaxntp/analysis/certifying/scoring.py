@@ -122,7 +122,7 @@ class Scorer:
     @classmethod
     def exact(cls, model: ModelConfig, context: int, mesh: Mesh, protocol: Protocol) -> Scorer:
         """With every product in full float32."""
-        shape = dataclasses.replace(model, attention="auto", dtype="float32")
+        shape = dataclasses.replace(model, dtype="float32")
         return cls(model, context, choose_execution(shape, context, mesh), protocol)
 
     def tally(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -92,9 +91,7 @@ def _scores(model: LanguageModel, config: Config, asked: Config, lengths: Sequen
     readable = [
         length for length in sorted({*lengths, config.eval_len}) if length <= (config.model.max_positions or length)
     ]
-    # The model that `score_lengths` compiles for, so that the training length is compiled once.
-    shape = dataclasses.replace(config.model, attention="auto")
-    execution = choose_execution(shape, config.data.seq_len, mesh)
+    execution = choose_execution(config.model, config.data.seq_len, mesh)
 
     def by_group(documents: data.Documents) -> dict[str, list[float]]:
         total = data.training_rows(documents, config.data.seq_len, config.data.packing).tokens
@@ -102,7 +99,7 @@ def _scores(model: LanguageModel, config: Config, asked: Config, lengths: Sequen
         nats, tokens = np.zeros((2, GROUPS))
         for group in np.unique(groups := documents.hashes % np.uint64(GROUPS)):
             rows = data.scoring_rows(documents.select(groups == group), config.data.seq_len, config.data.packing)
-            score = evaluate(model.params, shape, rows, execution)
+            score = evaluate(model.params, config.model, rows, execution)
             nats[group], tokens[group] = score.loss * score.tokens, score.tokens
         return {"nats": nats.tolist(), "tokens": tokens.tolist()}
 
