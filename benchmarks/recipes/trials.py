@@ -73,7 +73,7 @@ def prepare(trial: Trial) -> Prepared:
 def held_out_loss(trial: Trial, prepared: Prepared, params: Params) -> float:
     config = prepared.config
     execution = training_execution(config, build_mesh(config.mesh, config.model))
-    return evaluate(params, config.model, prepared.held_out, execution, limit=SCORED_ROWS[trial.split]).loss
+    return evaluate(params, config.model, prepared.held_out.sample(SCORED_ROWS[trial.split]), execution).loss
 
 
 def run(trial: Trial) -> dict[str, float]:

@@ -13,6 +13,8 @@ from jaxntp.config.train import MeshConfig, TrainConfig
 
 __all__ = ["Config", "ConstraintsConfig", "DataConfig", "MeshConfig", "ModelConfig", "TrainConfig"]
 
+_LAST_EVAL_TOKENS = 2**24
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -35,6 +37,16 @@ class Config:
     @property
     def eval_len(self) -> int:
         return self.data.eval_len or self.data.seq_len
+
+    @property
+    def last_eval_rows(self) -> int:
+        """The most rows of a split that the last evaluation scores, so that its cost follows the run, not the corpus.
+
+        They hold a quarter as many tokens as the run's steps, up to 2^24, and are never fewer than `train.eval_rows`.
+        """
+        assert self.train.steps is not None, "the config must be resolved"
+        trained = self.train.steps * self.train.batch_size * self.data.seq_len
+        return max(self.train.eval_rows, min(trained // 4, _LAST_EVAL_TOKENS) // self.eval_len)
 
     def resolved(self, rows: int) -> Config:
         """The same run with every default written out, for a corpus of `rows` training rows.

@@ -51,7 +51,7 @@ class TrainConfig:
     eval_every: int = 250
     """Steps between evaluations. 0: only at the end."""
     eval_rows: int = 256
-    """Rows of each split that an evaluation scores. The last one scores the whole test split."""
+    """Rows of each split that an evaluation scores. The last may score more: a quarter of the run, to 2^24 tokens."""
     save_every: int = 500
     """Steps between checkpoints. 0: only by time, and at the end."""
     save_minutes: float = 30.0

@@ -4,7 +4,7 @@ from jaxntp.data.batches import training_batches
 from jaxntp.data.corpus import TOKENS_FOLDER, Corpus, absolute_sources, open_corpus
 from jaxntp.data.mixing import Mixture
 from jaxntp.data.near_copies import have_near_copies
-from jaxntp.data.rows import Rows, scoring_rows, training_rows
+from jaxntp.data.rows import Rows, scoring_rows, stream_rows, training_rows
 from jaxntp.data.run_corpus import documents_to_score, reopen_corpus, trained_documents, trained_on, trained_on_files
 from jaxntp.data.statistics import describe_documents, describe_packings, text_bytes, unigram_loss
 from jaxntp.data.store.format import Documents, Store
@@ -44,6 +44,7 @@ __all__ = [
     "prepared_store",
     "reopen_corpus",
     "scoring_rows",
+    "stream_rows",
     "text_bytes",
     "trained_documents",
     "trained_on",

@@ -100,6 +100,14 @@ class Rows:
         layout = self._layout(indices)
         return layout.spread(layout.segments.documents, -1, np.int64)
 
+    def sample(self, count: int) -> Rows:
+        """`count` of the rows, drawn at random and the same at every call; or all, if there are no more."""
+        if count >= len(self):
+            return self
+        chosen = np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))
+        tokens = int(self._segments(chosen).sizes.sum(dtype=np.int64))
+        return Rows(self.length, tokens, count, self._ids, lambda rows: self._segments(chosen[rows]))
+
     def _layout(self, indices: np.ndarray) -> _Layout:
         indices = np.asarray(indices, np.int64)
         if ((indices < -1) | (indices >= len(self))).any():
@@ -161,6 +169,18 @@ def scoring_rows(documents: Documents, length: int, packing: Packing) -> Rows:
         return _Segments(counts, documents.starts[chosen] + window * length, sizes, chosen)
 
     return Rows(length, documents.tokens - len(documents), whole_rows + len(bounds) - 1, documents.ids, segments)
+
+
+def stream_rows(ids: np.ndarray, length: int) -> Rows:
+    """One stream of ids in consecutive windows of `length` predictions. Attention crosses any markers in it."""
+    _check(length, "pack")
+    total = len(ids) - 1
+
+    def segments(rows: np.ndarray) -> _Segments:
+        ones = np.ones(len(rows), np.int64)
+        return _Segments(ones, rows * length, np.minimum(length, total - rows * length), 0 * ones)
+
+    return Rows(length, total, -(-total // length), ids, segments)
 
 
 def _check(length: int, packing: Packing) -> None:

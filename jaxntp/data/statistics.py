@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ _log = logging.getLogger(__name__)
 
 _PERCENTILES = (0, 10, 50, 90, 99, 100)
 _BLOCK = 2**20
+_UNIGRAM_TOKENS = 2**24
 _PROBE = "Two  spaces,\n\ta Ｗide letter, 漢字 and 🦜."
 
 
@@ -83,17 +83,19 @@ def _prefix_bytes(tokenizer: Tokenizer) -> tuple[int, int]:
     return surplus("a"), surplus("a", tokenizer.markers[1])
 
 
-def unigram_loss(train: Iterable[Rows], test: Iterable[Rows], vocab_size: int) -> float:
-    """Nats per test target under the training targets' frequencies, with one added to each count."""
-    counts, test_counts = _target_counts(train, vocab_size) + 1, _target_counts(test, vocab_size)
+def unigram_loss(train: Rows, test: Rows, vocab_size: int) -> float:
+    """Nats per test target under the training targets' frequencies, with one added to each count.
+
+    The frequencies are those of a random sample of at most 2^24 tokens, so the time does not grow with the corpus.
+    """
+    counts = _target_counts(train.sample(max(_UNIGRAM_TOKENS // train.length, 1)), vocab_size) + 1
+    test_counts = _target_counts(test, vocab_size)
     return float(test_counts @ np.log(counts.sum() / counts) / test_counts.sum())
 
 
-def _target_counts(tables: Iterable[Rows], vocab_size: int) -> np.ndarray:
-    counts = np.zeros(vocab_size, np.int64)
-    for rows in tables:
-        step = max(_BLOCK // rows.length, 1)
-        for start in range(0, len(rows), step):
-            batch = rows.take(np.arange(start, min(start + step, len(rows))))
-            counts += np.bincount(batch["targets"][batch["weights"] > 0], minlength=vocab_size)
+def _target_counts(rows: Rows, vocab_size: int) -> np.ndarray:
+    counts, step = np.zeros(vocab_size, np.int64), max(_BLOCK // rows.length, 1)
+    for start in range(0, len(rows), step):
+        batch = rows.take(np.arange(start, min(start + step, len(rows))))
+        counts += np.bincount(batch["targets"][batch["weights"] > 0], minlength=vocab_size)
     return counts

@@ -46,11 +46,10 @@ def evaluate(
     rows: Table,
     execution: Execution,
     *,
-    limit: int | None = None,
     batch_size: int | None = None,
     stage: str | None = None,
 ) -> Score:
-    """The mean loss on `rows`, or on a fixed random sample of `limit` of them. Every host calls it and gets the result.
+    """The mean loss on `rows`. Every host calls it and gets the result.
 
     Each row is summed on the device and the rows are summed here in float64, so the batch size changes nothing.
     Progress is reported under the name `stage`.
@@ -58,8 +57,6 @@ def evaluate(
     mesh = execution.mesh
     assert mesh is not None
     chosen = np.arange(len(rows))
-    if limit is not None and limit < len(rows):
-        chosen = np.sort(np.random.default_rng(0).choice(len(rows), limit, replace=False))
     length = rows.take(chosen[:1])["inputs"].shape[1]
     size = rows_per_batch(model, length, execution, batch_size)
     own, score_rows = host_rows(mesh, size), _row_scorer(model, execution)

@@ -64,6 +64,7 @@ def train(
     with opened(config, out, documents, optimizer) as run, catching_stop_signals() as signals:
         config, corpus, _ = run.inputs
         settings, first_step, speed, enough = config.train, int(run.state.step), None, False
+        last_eval_tokens = min(corpus.test.tokens, config.last_eval_rows * config.eval_len)
         _announce(run, first_step)
 
         def record(row: Row, tokens_per_second: float | None) -> None:
@@ -83,7 +84,7 @@ def train(
             evaluate=_split_scorer(run),
             save=run.save,
             should_stop=lambda: enough or bool(signals),
-            save_before_last=corpus.test.tokens > _LONG_EVALUATION * settings.batch_size * config.data.seq_len,
+            save_before_last=last_eval_tokens > _LONG_EVALUATION * settings.batch_size * config.data.seq_len,
             watched=any(hosts.gather(stop_after is not None)),
         )
         run.wait()
@@ -152,16 +153,17 @@ def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:
     )
 
     def score(state: TrainState, last: bool) -> Row:
-        limit = max(config.train.eval_rows, len(splits["test"]) if last else 0)
+        most = config.last_eval_rows if last else config.train.eval_rows
+        of_splits = max(config.train.eval_rows, min(most, len(splits["test"])))
         row: Row = {}
         for name, rows in splits.items():
-            result = evaluate(state.params, config.model, rows, execution, limit=limit)
+            result = evaluate(state.params, config.model, rows.sample(of_splits), execution)
             row |= {f"eval/{name}_loss": result.loss, f"eval/{name}_tokens": result.tokens}
             if last:
                 row[f"eval/{name}_loss_by_position"] = result.by_position.tolist()
         for form, sets in (("eval/{name}_{what}", named), ("eval/test_{what}_of_{name}", parts)):
             for name, rows in sets.items():
-                result = evaluate(state.params, config.model, rows, execution, limit=len(rows) if last else limit)
+                result = evaluate(state.params, config.model, rows.sample(most), execution)
                 row |= {form.format(name=name, what=what): getattr(result, what) for what in ("loss", "tokens")}
         return row
 

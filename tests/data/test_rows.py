@@ -105,8 +105,17 @@ def test_the_unigram_loss_is_that_of_add_one_counts(as_bytes, jsonl):
     train, test = as_bytes(jsonl(["aab", "a"], "train.jsonl")), as_bytes(jsonl(["ac"], "test.jsonl"))
     # a, c and the end token were seen 3, 0 and 2 times among 6 targets.
     expected = -np.log(np.array([4, 1, 3]) / (6 + 258)).mean()
-    found = unigram_loss([training_rows(train, 4, "pack")], [scoring_rows(test, 2, "pack")], 258)
+    found = unigram_loss(training_rows(train, 4, "pack"), scoring_rows(test, 2, "pack"), 258)
     assert found == pytest.approx(expected)
+
+
+def test_a_sample_of_rows_is_distinct_rows_of_the_table_with_their_own_count_of_tokens(as_bytes, jsonl):
+    rows = scoring_rows(as_bytes(jsonl([f"{number} " * (number % 7 + 1) for number in range(200)])), 32, "pack")
+    sample, whole = rows.sample(20), {row.tobytes() for row in rows.take(np.arange(len(rows)))["inputs"]}
+    batch = sample.take(np.arange(len(sample)))
+    assert len({row.tobytes() for row in batch["inputs"]} & whole) == len(sample) == 20
+    assert sample.tokens == batch["weights"].sum()
+    assert rows.sample(len(rows)) is rows
 
 
 def grains_order(count, seed):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
@@ -25,7 +25,6 @@ from jaxntp.runs.language_model import LanguageModel
 Report = dict[str, Any]
 
 _log = logging.getLogger(__name__)
-_BLOCK = 2**16
 
 
 class Settings(NamedTuple):
@@ -171,8 +170,5 @@ def _interval(
 
 
 def unigram_loss(train: data.Documents, test: data.Documents, vocab_size: int) -> float:
-    def tables(documents: data.Documents) -> Iterator[data.Rows]:
-        for start in range(0, len(documents), _BLOCK):
-            yield data.training_rows(documents.select(slice(start, start + _BLOCK)), 1024, "pack")
-
-    return data.unigram_loss(tables(train), tables(test), vocab_size)
+    fitted, scored = (data.training_rows(documents, 1024, "pack") for documents in (train, test))
+    return data.unigram_loss(fitted, scored, vocab_size)
