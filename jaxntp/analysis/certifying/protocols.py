@@ -24,11 +24,21 @@ class Kind:
     """Whose losses it starts from."""
     inequality: str
     shares: tuple[tuple[str, Fraction], ...]
-    """Each statement, and its part of delta. It is spent, issued or not, so that the best bound may be quoted."""
+    """Each one-sided bound, and its part of delta. That part is fixed, whether or not the bound is issued."""
 
     def delta(self, statement: str, total: float) -> float:
         share = dict(self.shares)[statement]
         return total * share.numerator / share.denominator
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadlineRules:
+    """The fixed settings of the headline where it is about held-out contexts."""
+
+    token_cap_ratio: int
+    """The upper end counts no token as more than this many times less likely than a uniform guess makes it."""
+    bets: tuple[float, ...]
+    """The grid of Freedman's s. It is short, because with no model to pay for, its size is half of the price."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,10 +58,12 @@ class Protocol:
     count_bits: int
     """Azuma's inequality wants the number of tokens fixed, but it depends on the text. So it is coded like a choice."""
     audit_cuts: int
+    headline: HeadlineRules | None = None
+    """With these rules, each statement holds with its own 1 - delta. Without, all of them share one delta."""
 
     def __post_init__(self) -> None:
         shares = [share for kind in self.kinds for _, share in kind.shares]
-        if min(shares) <= 0 or sum(shares) > 1:
+        if min(shares) <= 0 or (max(shares) if self.headline else sum(shares)) > 1:
             raise ValueError(f"The shares of delta in {self.name} must be positive and add up to at most 1.")
 
     def kind(self, name: str) -> Kind:
@@ -64,7 +76,8 @@ class Protocol:
     def record(self) -> dict[str, Any]:
         """As JSON gives it back. A share is text such as "1/12", so that shares add up exactly."""
         kinds = [dataclasses.asdict(kind) | {"shares": dict(kind.shares)} for kind in self.kinds]
-        return json.loads(json.dumps(dataclasses.asdict(self) | {"kinds": kinds}, default=str))
+        fields = {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
+        return json.loads(json.dumps(fields | {"kinds": kinds}, default=str))
 
 
 _TWELFTHS = tuple((statement, Fraction(1, 12)) for statement in ("loss", "top_1_error", "top_10_error"))
@@ -114,7 +127,40 @@ SECOND = dataclasses.replace(
 )
 """Adds the interval for a model's own weights, and two statements about a change to a frozen model."""
 
-KNOWN = {protocol.name: protocol for protocol in (FIRST, SECOND)}
+_WHOLE_ERRORS = tuple((f"top_{top}_error", Fraction(1)) for top in FIRST.tops)
+_UPPER = (("loss", Fraction(1)), *_WHOLE_ERRORS)
+_HALVES = (("loss", Fraction(1, 2)), ("lower", Fraction(1, 2)))
+
+THIRD = dataclasses.replace(
+    FIRST,
+    name="jaxntp-3",
+    kinds=(
+        Kind("freedman", "training_contexts", "train", "freedman", _UPPER),
+        Kind(
+            "betting",
+            "fresh_documents",
+            "test",
+            "betting",
+            tuple(
+                (f"{per}_{name}", share) for per in ("document", "token") for name, share in (*_HALVES, *_WHOLE_ERRORS)
+            ),
+        ),
+        Kind("test_freedman", "held_out_contexts", "test", "freedman", _HALVES),
+        Kind(
+            "training_betting",
+            "fresh_documents",
+            "train",
+            "betting",
+            tuple((f"document_{name}", share) for name, share in _UPPER),
+        ),
+        Kind("gain", "fresh_documents", "train", "betting", (("lower", Fraction(1)),)),
+    ),
+    headline=HeadlineRules(token_cap_ratio=1000, bets=(0.9, *(2.0**-power for power in range(1, 8)))),
+)
+"""One headline with all of delta, half a side: `betting` by document, or `test_freedman` where the held-out documents
+are not independent. Which of the two it is follows from how the text was split, never from a loss."""
+
+KNOWN = {protocol.name: protocol for protocol in (FIRST, SECOND, THIRD)}
 CURRENT = SECOND
 """That of new certificates."""
 
