@@ -7,8 +7,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from jaxntp import bounds
-from jaxntp.analysis.premises import Premise, of_measurement
-from jaxntp.config.model import HOW_IT_RUNS
+from jaxntp.analysis.premises import Premise, of_measurement, outside_the_class
 
 if TYPE_CHECKING:
     from jaxntp.analysis.measuring import Measurement, Text
@@ -41,6 +40,7 @@ _SAMPLED_LOGITS = "C is the largest logit on a sample; the paper assumes a bound
 _LEFT_OUT = {
     "weight_norms": "B, the paper's factors and Theorem 4.22",
     "sound_lipschitz": "the sound Lipschitz bounds",
+    "theorem": "Theorem 4.22",
 }
 
 
@@ -80,7 +80,10 @@ def bound_model(
     searching: bool = True,
     **constants: float,
 ) -> Report:
-    """Theorem 4.22 at a model's B, C and R, beside the sound bounds. `constants` are fields of `Setting`."""
+    """A model's B, C and R and its sound bounds, with Theorem 4.22 if the model is in the theorem's class.
+
+    `constants` are fields of `Setting`.
+    """
     from jaxntp.analysis import measuring  # The calculator needs neither JAX nor the data layer.
 
     config, measured = model.config, measuring.measure(model, text.rows, sample_rows, searching=searching)
@@ -95,12 +98,15 @@ def bound_model(
     caps, head_norm = model.run_config().constraints, measured.head_norm
     premises = [] if head_norm is None else of_measurement(measured.layers, head_norm, config, caps)
     report = _paper_formulas(measured, premises, sizes)
+    reasons = dict(measured.left_out)
+    if report["bounds"] and (reason := outside_the_class(config)):
+        report["bounds"], reasons["theorem"] = [], reason
     products = report["lipschitz"]
     for key, domain in _DOMAINS.items() if "sound_lipschitz" not in measured.left_out else ():
         total, domain = sum(layer[key] for layer in measured.layers), domain.format(m=f"{text.rows.length:,}")
         products.append({"name": key.removeprefix("log_"), "kind": "certificate", "log_value": total, "domain": domain})
     layers = [paper | own for paper, own in zip(report["layers"], measured.layers, strict=True)]
-    left_out = [f"Left out: {_LEFT_OUT[name]}. {reason}" for name, reason in measured.left_out.items()]
+    left_out = [f"Left out: {_LEFT_OUT[name]}. {reason}" for name, reason in reasons.items()]
     mixing = measuring.measure_mixing(text.rows) if searching else None
     return report | {
         "block": config.block,
@@ -119,7 +125,7 @@ def bound_model(
         "premises": [premise._asdict() for premise in premises],
         "gap": measuring.measured_gap(model),
         "mixing": mixing and {"kind": mixing.kind, "value": mixing.constant, "lags": mixing.dependent_lags},
-        "left_out": measured.left_out,
+        "left_out": reasons,
         "notes": [_SAMPLED_LOGITS] * ("C_proved" not in layers[0]) + _notes(model, text, sizes["rows"]) + left_out,
     }
 
@@ -151,8 +157,8 @@ def _paper_formulas(measured: Measurement, premises: list[Premise], sizes: Repor
 
 
 def _notes(model: LanguageModel, text: Text, rows: int) -> list[str]:
-    """Where this model and its text depart from what the theorems assume."""
-    config, notes = model.config, []
+    """Where this model's text departs from what the theorems assume."""
+    notes = []
     if text.packing == "pack" and text.origin != "default":
         notes.append("Rows are packed from pieces of documents, so they are not the paper's independent sequences.")
     if text.origin != "training":
@@ -165,8 +171,4 @@ def _notes(model: LanguageModel, text: Text, rows: int) -> list[str]:
             notes.append(f"The gap was measured on rows of {run.eval_len} tokens, not m.")
         if run.data.test:
             notes.append("The test text is a corpus of its own. The gap includes that shift, and no bound covers it.")
-    if config.departures("paper").keys() - HOW_IT_RUNS:
-        notes.append(f"The paper's theorems are about its post-norm block, not this {config.description} block.")
-    elif config.trains_embeddings:
-        notes.append("The paper's theorems assume a frozen embedding, and this one was trained.")
     return notes

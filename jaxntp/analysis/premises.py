@@ -1,4 +1,4 @@
-"""The B, C and R that go into Li et al.'s theorem, and whether each is proved or only measured."""
+"""What Li et al.'s theorem takes: a model of its class, and a B, C and R that are each proved or only measured."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxntp.config import ConstraintsConfig, ModelConfig
+from jaxntp.config.model import HOW_IT_RUNS
 
 _ROUNDING = 1e-5
 
@@ -18,6 +19,17 @@ class Premise(NamedTuple):
     values: list[float]
     """One for each layer, but R has one."""
     reason: str
+
+
+def outside_the_class(model: ModelConfig) -> str | None:
+    """Why Theorem 4.22 says nothing about this model, or None if the model is in the theorem's class."""
+    if model.departures("paper").keys() - HOW_IT_RUNS:
+        return f"It is about the paper's own post-norm block (model.block=paper), not this {model.description} block."
+    if model.trains_embeddings:
+        return "It assumes a frozen embedding, and this one was trained."
+    if model.key_width * model.heads != model.width or model.hidden_width > 4 * model.width:
+        return "It assumes heads of width d/H, and a feed-forward layer no wider than 4d."
+    return None
 
 
 def weight_norms(measured: Sequence[float], model: ModelConfig, caps: ConstraintsConfig) -> Premise:

@@ -44,6 +44,8 @@ CONSTANTS = {
     "delta": Quantity("delta", "probability of failure", "0.05"),
 }
 QUANTITIES = OF_THE_MODEL | OF_THE_DATA | CONSTANTS
+_IN_THE_PRODUCT = ("rows", "length", "norm_lipschitz")
+"""The quantities that s_L depends on, beside the model's own."""
 
 
 def flag(name: str) -> str:
@@ -61,9 +63,9 @@ def bound(
 ) -> dict[str, Any]:
     """Li et al.'s bound at a model's measured norms, beside sound Lipschitz bounds. With no model, a calculator.
 
-    Gives `{layers: [{B, C, ...}], bounds: [{name, kind, value, ...}], lipschitz, gap, ...}`. `data` is where a run's
-    corpus has moved to, or text to measure another model on. `options` are the other flags of `jaxntp bound`, such as
-    `rows`, `delta` or `encoding`.
+    Gives `{layers: [{B, C, ...}], bounds: [{name, kind, value, ...}], lipschitz, gap, ...}`. `bounds` is empty for a
+    model outside the theorem's class. `data` is where a run's corpus has moved to, or text to measure another model
+    on. `options` are the other flags of `jaxntp bound`, such as `rows`, `delta` or `encoding`.
     """
     given = {name: value for name in QUANTITIES if (value := options.pop(name, None)) is not None}
     with_reader(DataConfig(), options)
@@ -78,10 +80,11 @@ def bound(
             report = _measured(model, sources(data), step, sample_rows, given, options)
         unknown = CONSTANTS if report["data"]["origin"] == "training" else OF_THE_DATA | CONSTANTS
     values = report["setting"] | {"weight_norm": report["layers"][0].get("B"), "max_logit": report["layers"][0]["C"]}
+    used = QUANTITIES if report["bounds"] else _IN_THE_PRODUCT if report["log_s_L"] is not None else ()
     report["assumptions"] = [
         {"name": name, "flag": flag(name), "value": values[name], "given": name in given}
-        for name in QUANTITIES
-        if report["bounds"] and (name in unknown or name in given)
+        for name in used
+        if name in unknown or name in given
     ]
     return as_json(report)
 

@@ -1,6 +1,7 @@
 """Evaluate Li et al.'s generalization bound for a model, beside sound Lipschitz bounds and the measured gap.
 
-With no MODEL it is a calculator, whose defaults are the paper's scale. docs/theory.md explains every number.
+The bound is given only for a model of the paper's class (model.block=paper). With no MODEL it is a calculator, whose
+defaults are the paper's scale. docs/theory.md explains every number.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 
 _COLUMNS = {
     "B": "B",
-    "C": "C",
+    "C": "C,\nsampled",
     "C_proved": "C,\nproved",
     "log_layer_factor": "ln paper's\nfactor",
     "log_sound_everywhere": "ln sound,\neverywhere",
@@ -81,6 +82,8 @@ def run(args: argparse.Namespace) -> None:
             _print_end_to_end(report["lipschitz"])
         if report["bounds"]:
             _print_bound(report)
+        elif gap := report["gap"]:
+            _say(f"The {_gap_label(gap)} = {_number(gap['value'])} nats, an estimate.")
         _print_assumptions(report)
 
 
@@ -136,14 +139,17 @@ def _at_most(value: float) -> str:
     return f"{decimal.Context(4, decimal.ROUND_CEILING).create_decimal(value):g}"
 
 
+def _gap_label(gap: dict[str, Any]) -> str:
+    return f"measured gap: test {gap['test_loss']:.4f} - train {gap['train_loss']:.4f}"
+
+
 def _print_bound(report: dict[str, Any]) -> None:
     (bound, dudley), gap, guessing = report["bounds"], report["gap"], report["uniform"]
     rows = [[f"  {_TERMS[name]}", _number(value), bound["kind"]] for name, value in bound["terms"].items()]
     rows.append(["Theorem 4.22, the sum of these", _number(bound["value"]), bound["kind"]])
     rows.append(["the same with Dudley's constants kept", _number(dudley["value"]), dudley["kind"]])
     if gap is not None:
-        label = f"measured gap: test {gap['test_loss']:.4f} - train {gap['train_loss']:.4f}"
-        rows.append([label, _number(gap["value"]), gap["kind"]])
+        rows.append([_gap_label(gap), _number(gap["value"]), gap["kind"]])
     print_table(["excess risk", "nats", "kind"], [*rows, ["loss of guessing, ln n_v", _number(guessing), "exact"]])
     if not bound["vacuous"]:
         _say("The formula is below the loss of guessing, but it is no guarantee: its hidden constants are taken as 1.")
@@ -157,7 +163,7 @@ def _print_bound(report: dict[str, Any]) -> None:
 def _print_assumptions(report: dict[str, Any]) -> None:
     if premises := report.get("premises"):
         print_table(
-            ["in the theorem", "largest", "is"],
+            ["in the formulas", "largest", "is"],
             [[each["symbol"], _number(max(each["values"])), each["status"]] for each in premises],
         )
         for each in premises:

@@ -8,6 +8,7 @@ import pytest
 from jaxntp import data
 from jaxntp.analysis.bound import bound_model
 from jaxntp.analysis.measuring import open_text
+from jaxntp.analysis.premises import outside_the_class
 from jaxntp.config import DataConfig, ModelConfig
 from jaxntp.config import model as model_config
 from jaxntp.model import block
@@ -31,14 +32,14 @@ def report(random_params, tmp_path):
     return measure
 
 
-def test_a_new_activation_keeps_the_papers_formulas_and_gets_no_certificate(report, monkeypatch):
+def test_a_new_activation_keeps_the_papers_factors_and_gets_no_certificate(report, monkeypatch):
     monkeypatch.setitem(model_config._CHOICES, "activation", ("square",))
     monkeypatch.setitem(block._ACTIVATIONS, "square", lambda x: x * x)
     found = report(activation="square")
     assert set(found["layers"][0]) == {"B", "B_spectral", "C", "log_layer_factor", "log_lower"}
     assert "certificate" not in json.dumps(found)
-    assert list(found["left_out"]) == ["sound_lipschitz"] and len(found["bounds"]) == 2
-    assert "Left out: the sound" in found["notes"][-1] and "model.activation=square" in found["notes"][-1]
+    assert list(found["left_out"]) == ["sound_lipschitz", "theorem"]
+    assert "Left out: the sound" in found["notes"][-2] and "model.activation=square" in found["notes"][-2]
 
 
 def test_a_new_key_keeps_only_what_is_measured(report):
@@ -48,7 +49,25 @@ def test_a_new_key_keeps_only_what_is_measured(report):
     assert ["model.shiny=true" in reason for reason in found["left_out"].values()] == [True, True]
 
 
-def test_the_note_on_the_papers_block_follows_the_features(report):
-    assert "theorems" not in " ".join(report(block="llama", **vars(model_config.BLOCKS["paper"]))["notes"])
+def test_the_theorems_value_follows_the_features_and_not_the_blocks_name(report):
+    inside = report(block="llama", **vars(model_config.BLOCKS["paper"]))
+    assert [each["name"] for each in inside["bounds"]] == ["theorem_4_22", "theorem_4_22_dudley"]
+    assert not inside["left_out"]
     changed = report(block="paper", norm_gain=True)
-    assert "not this paper (norm_gain=true) block" in changed["notes"][-1] and not changed["left_out"]
+    assert changed["bounds"] == [] and list(changed["left_out"]) == ["theorem"] and changed["log_s_L"] > 0
+    assert "not this paper (norm_gain=true) block" in changed["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        *(({"block": name}, f"not this {name} block") for name in ("llama", "gpt2", "modern", "lipschitz")),
+        ({"train_embeddings": True}, "frozen embedding"),
+        ({"mlp_width": 257}, "no wider than 4d"),
+        ({"head_dim": 32}, "heads of width d/H"),
+    ],
+)
+def test_a_model_outside_the_theorems_class_is_told_why(settings, reason):
+    inside = {"block": "paper", "width": 64, "heads": 4, "mlp_width": 256, "dropout": 0.1}
+    assert outside_the_class(ModelConfig(**inside)) is None
+    assert reason in outside_the_class(ModelConfig(**inside | settings))

@@ -9,6 +9,7 @@ import pytest
 
 import jaxntp
 from jaxntp import data, norms
+from jaxntp.config import ModelConfig
 from jaxntp.model import decoder
 from jaxntp.model.weight_norms import layer_weight_norms
 
@@ -116,8 +117,20 @@ def test_a_run_is_measured_on_its_final_weights_by_the_train_steps_conventions(r
 
 def test_the_text_says_what_each_number_is_and_where_the_theory_does_not_apply(command, tiny_run):
     out = " ".join(command("bound", tiny_run)[1].split())
-    for words in ("certificate: ln sound", "measured gap", "real tokens", "is vacuous", "--mixing", "Rows are packed"):
+    for words in ("certificate: ln sound", "measured gap", "real tokens", "--norm-lipschitz", "Rows are packed"):
         assert words in out
+    assert "Left out: Theorem 4.22" in out and "excess risk" not in out and "--mixing" not in out
+
+
+def test_a_model_of_the_papers_class_gets_the_calculators_value(command, report, load_instead, random_params):
+    config = ModelConfig("paper", layers=1, heads=2, width=8, vocab_size=258).resolved(16)
+    load_instead(config=config, params=random_params(config))
+    found = report("model")
+    setting, (layer,) = found["setting"], found["layers"]
+    sizes = f"-L 1 -H 2 -d 8 --vocab-size 258 -m 16 -N {setting['rows']} -R {setting['head_norm']}"
+    assert found["bounds"] == report(*sizes.split(), "-B", layer["B"], "-C", layer["C"])["bounds"]
+    out = " ".join(command("bound", "model")[1].split())
+    assert "is vacuous" in out and "--mixing" in out
 
 
 def test_another_corpus_is_refused_for_a_run_and_its_own_is_found_elsewhere(command, tiny_run, tiny_settings, tmp_path):

@@ -1,5 +1,6 @@
 import base64
 import csv
+import dataclasses
 import html.parser
 import json
 import shutil
@@ -10,9 +11,10 @@ from scipy import special
 
 import jaxntp
 from jaxntp import data
+from jaxntp.config import ModelConfig
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.history import read_history
-from jaxntp.study.report import run_words
+from jaxntp.study.report import run_page, run_words
 from jaxntp.study.report.page import rounded_up
 
 
@@ -53,10 +55,10 @@ def test_a_runs_page_holds_its_files_asks_for_nothing_and_keeps_text_as_text(com
         jaxntp.bound(run),
         {name: list(csv.DictReader(held[name].decode().splitlines())) for name in ("layers.csv", "bounds.csv")},
     )
-    assert [[float(row[key]) for key in "BC"] for row in tables["layers.csv"]] == [
+    assert [[float(row[key]) for key in ("B", "C on a sample")] for row in tables["layers.csv"]] == [
         [each[key] for key in "BC"] for each in bound["layers"]
     ]
-    assert float(tables["bounds.csv"][0]["gap"]) == bound["bounds"][0]["value"]
+    assert [float(row["C in the last batch"]) for row in tables["layers.csv"]] == summary["norms"]["C"]
     assert f"ln s_L = {bound['log_s_L']:.2f}" in page.text
 
 
@@ -72,6 +74,24 @@ def test_a_run_that_was_stopped_before_any_evaluation_is_reported_as_such(comman
         status, _, err = command("report", run)
         assert status == 2 and message in err
     assert "neither a run nor a sweep" in command("report", tmp_path)[2]
+
+
+@pytest.mark.parametrize("block", ["paper", "modern"])
+def test_a_stored_theorem_is_shown_only_for_its_class_and_each_c_is_named(block, tiny_run, tmp_path, monkeypatch):
+    run = RunFolder.at(shutil.copytree(tiny_run, tmp_path / "run"))
+    config = run.read_config()
+    config = dataclasses.replace(config, model=ModelConfig(block))
+    monkeypatch.setattr(RunFolder, "read_config", lambda _: config)
+    layer = {"B": 2.0, "B_spectral": 1.0, "C": 30.295, "log_layer_factor": 40.0}
+    layer |= {"C_proved": 31.468} if block == "modern" else {}
+    formula = {"name": "theorem_4_22", "kind": "paper_formula", "value": 87654.0, "vacuous": True}
+    record = {"format_version": 1, "step": 12, "layers": [layer] * 2, "log_s_L": 80.0, "bounds": [formula]}
+    run.write_json("theorem.json", record)
+    text = run_page.build(run).fragment()
+    assert ("87,654" in text) == (block == "paper") != ("says nothing about this model" in text)
+    assert f"computed from “{'C proved' if block == 'modern' else 'C on a sample'}”" in text
+    assert ("31.468" in text) == (block == "modern") and "30.295" in text
+    assert f"{run.read_json('summary.json')['norms']['C'][0]:.3f}" in text
 
 
 def test_a_long_history_is_thinned_but_keeps_its_ends_and_every_evaluation(tmp_path):

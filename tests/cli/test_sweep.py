@@ -124,13 +124,26 @@ def test_each_cell_has_a_row_with_its_key_its_norms_and_its_distance_from_the_st
         "largest B": max(run.summary["norms"]["B"]),
         "distance from the start": np.linalg.norm(moved),
         "ln spectral product": log_product,
-        "Theorem 4.22": jaxntp.bound(run)["bounds"][0]["value"],
     }
+    assert "Theorem 4.22" not in rows[3]
     assert {name: float(rows[3][name]) for name in expected} == pytest.approx(expected, rel=1e-5)
     gaps = np.array([float(row["gap"]) for row in rows])
     (paired,) = (row for row in table(out, "differences") if row["measure"] == "gap")
     assert paired["differs in"] == "data.seq_len=16" and (out / "report/by-data.seq_len.png").exists()
     assert float(paired["difference"]) == pytest.approx((gaps[2:] - gaps[:2]).mean())
+
+
+@pytest.mark.slow
+def test_a_stored_value_of_the_theorem_is_shown_only_for_the_runs_of_its_class(swept, command, tmp_path):
+    out = shutil.copytree(swept[1], tmp_path / "out")
+    for file in out.glob("*/*/measures.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"theorem_4_22": 87654.0}))
+    record = json.loads((out / "sweep.json").read_text())
+    for cell in record["cells"][:2]:
+        cell["model"]["block"] = "paper"
+    (out / "sweep.json").write_text(json.dumps(record))
+    assert command("report", out)[0] == 0
+    assert [row["Theorem 4.22"] for row in table(out, "cells")] == ["87654.0", "87654.0", "", ""]
 
 
 @pytest.mark.slow

@@ -113,7 +113,8 @@ def norms(page: Page, history: History) -> None:
     caption = (
         "B is the size (Frobenius norm) of a layer's largest weight matrix. C is its largest attention score in a "
         "batch: the higher, the more sharply it attends. From them, Li et al.'s formula s_L limits how much the layers "
-        "so far can amplify a change of their input. It is no guarantee."
+        "so far can amplify a change of their input. It is no guarantee, and for any block but the paper's own it is "
+        "only a measure of size."
     )
     steps, products = column(history.rows, "step"), column(history.rows, "norms/log_layer_factor").cumsum(1)
     layers = products.shape[1]
@@ -121,7 +122,7 @@ def norms(page: Page, history: History) -> None:
     with page.figure("norms", caption, columns=3, height=2.3) as (figure, axes):
         shown = {
             "B (weight size)": column(history.rows, "norms/B"),
-            "C (attention score)": column(history.rows, "norms/C"),
+            "C in each batch (attention score)": column(history.rows, "norms/C"),
             "ln s_L (amplification)": products,
         }
         for panel, (label, values) in zip(axes, shown.items(), strict=True):

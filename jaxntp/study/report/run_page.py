@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxntp.analysis.certifying import bundle, sentences
 from jaxntp.analysis.certifying.assumptions import assumptions
+from jaxntp.analysis.premises import weight_norms
 from jaxntp.config import Config
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
@@ -20,6 +21,7 @@ from jaxntp.training.summary import on_binding
 
 SAMPLE = "sample.txt"
 OPTIONAL_FILES = ("errors.csv", "bounds.csv", "bounds.png", "bounds.pdf")
+_LAST_C = "C in the last batch"
 
 Json = dict[str, Any]
 
@@ -53,7 +55,7 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
     if formulas or proved:
         _add_bounds(page, config, formulas, proved)
     if config.train.track_norms:
-        _add_norms(page, history, measured)
+        _add_norms(page, config, history, measured)
     if (sample := read_sample(run)) is not None:
         page.heading("A sample")
         page.verbatim(sample)
@@ -129,21 +131,31 @@ def _add_losses(page: Page, config: Config, history: History, summary: Json | No
         run_figures.by_position(page, summary)
 
 
-def _add_norms(page: Page, history: History, measured: Json | None) -> None:
+def _add_norms(page: Page, config: Config, history: History, measured: Json | None) -> None:
     page.heading("How large the weights grew")
     run_figures.norms(page, history)
+    last = history.last
     if measured is None or measured["log_s_L"] is None:
-        last = history.last
         caption = f"Each layer as step {last['step']:,} saw it, on one batch. Cite `jaxntp bound`, which measures more."
-        values = [last[f"norms/{key}"] for key in ("B", "B_spectral_estimate", "C", "log_layer_factor")]
+        keys = {"B": "B", "spectral B": "B_spectral_estimate", _LAST_C: "C", "ln factor": "log_layer_factor"}
+        shown = {title: last[f"norms/{key}"] for title, key in keys.items()}
     else:
+        layers = measured["layers"]
+        keys = {"B": "B", "spectral B": "B_spectral", "C on a sample": "C", "C proved": "C_proved"}
+        shown = {title: [each[key] for each in layers] for title, key in keys.items() if key in layers[0]}
+        shown |= {"ln factor": [each["log_layer_factor"] for each in layers], _LAST_C: last["norms/C"]}
+        premise = weight_norms(shown["B"], config.model, config.constraints)
         caption = (
-            f"Each layer after step {measured['step']:,}, with C on a sample of the training text, as `jaxntp bound` "
-            f"gives it. Cite these, not the curves' ends. The last column sums to ln s_L = {measured['log_s_L']:.2f}."
+            f"Each layer after step {measured['step']:,}, as `jaxntp bound` gives it. Cite B and “C on a sample”, the "
+            "largest attention score on a sample of the training text. "
+            + "“C proved” is a limit that holds for every input. " * ("C proved" in shown)
+            + f"The factors are computed from “{'C proved' if 'C proved' in shown else 'C on a sample'}” and "
+            + (f"the cap on B, {premise.values[0]:g}" if premise.status == "proved" else "B")
+            + f", and sum to ln s_L = {measured['log_s_L']:.2f}. “{_LAST_C}” is where the curves above end, and what "
+            "`jaxntp train` prints: it is measured on other text, before the last update."
         )
-        values = [[each[key] for each in measured["layers"]] for key in ("B", "B_spectral", "C", "log_layer_factor")]
-    columns = [Column("layer", "d"), *(Column(name, ".3f") for name in ("B", "spectral B", "C", "ln factor"))]
-    page.table("layers", caption, columns, zip(range(1, len(values[0]) + 1), *values, strict=True))
+    columns = [Column("layer", "d"), *(Column(title, ".3f") for title in shown)]
+    page.table("layers", caption, columns, zip(range(1, config.model.layers + 1), *shown.values(), strict=True))
 
 
 def _add_bounds(page: Page, config: Config, formulas: list[Json], proved: Json | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from jaxntp.analysis.certifying import sentences
 from jaxntp.analysis.certifying.assumptions import FEW_DOCUMENTS
 from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
+from jaxntp.analysis.premises import outside_the_class
 from jaxntp.config import Config
 from jaxntp.model.decoder import count_params
 from jaxntp.study.history import History
@@ -84,6 +85,8 @@ def on_training(config: Config, record: Json, history: History, summary: Json | 
 
 
 def on_theorem(measured: Json | None, config: Config) -> str:
+    if reason := outside_the_class(config.model):
+        return f"Li et al.'s Theorem 4.22 says nothing about this model, so its value is not given. {reason}"
     if not config.train.track_norms:
         return (
             "This run tracked no norms (train.track_norms=false), so Li et al.'s formulas are left out. "

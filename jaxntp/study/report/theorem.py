@@ -10,6 +10,7 @@ import jax
 
 from jaxntp.analysis.bound import bound_model
 from jaxntp.analysis.measuring import open_text
+from jaxntp.analysis.premises import outside_the_class
 from jaxntp.config import Config
 from jaxntp.config.loading import FORMAT_VERSION
 from jaxntp.errors import UserError
@@ -30,7 +31,8 @@ def of_run(run: RunFolder, config: Config, model: LanguageModel | None = None) -
     """For the newest weights, which are `model`'s if it is given. It is measured once, and kept in the run."""
     step = model.step if model else next(iter(saved_steps(run.path)), None)
     if (run.path / RECORD).exists() and step in (None, (kept := run.read_versioned(RECORD, FORMAT_VERSION))["step"]):
-        return kept
+        # An earlier version stored the theorem's value for every model.
+        return kept | {"bounds": []} if outside_the_class(config.model) else kept
     if step is None or jax.process_count() > 1 or count_params(config.model) > _MOST_PARAMETERS:
         return None
     try:

@@ -40,7 +40,7 @@ def _measures(model: LanguageModel) -> dict[str, Any]:
     return {
         "theorem_4_22": next((each["value"] for each in report["bounds"]), None),
         "log_sound": next((each["log_value"] for each in products_of(report) if each["name"] == "sound"), None),
-        "log_spectral_product": log_spectral_product(model.params, model.config) if report["bounds"] else None,
+        "log_spectral_product": log_spectral_product(model.params, model.config) if report["premises"] else None,
         "distance": _distance_from_start(model),
         "lipschitz_upper": whole.get("upper"),
         "lipschitz_lower": whole.get("lower"),

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxntp.analysis.certifying import bundle
+from jaxntp.analysis.premises import outside_the_class
 from jaxntp.config import Config
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 from jaxntp.study.history import History, read_history
@@ -113,7 +114,7 @@ def read_results(folder: RunFolder) -> Results:
             first = runs.setdefault(cell.name, Run(cell.name, cell.config, record, []))
             if record["fingerprint"] == first.record["fingerprint"]:
                 records = run.read_json("summary.json"), run.read_json(SCORES), read_history(run)
-                first.seeds.append(Seed(*records, cell.config.train.seed, _read_measures(run)))
+                first.seeds.append(Seed(*records, cell.config.train.seed, _read_measures(run, cell.config)))
             else:
                 missing.append((cell, "its corpus is not that of the run's first seed"))
         else:
@@ -122,8 +123,10 @@ def read_results(folder: RunFolder) -> Results:
     return Results(list(runs.values()), sorted(lengths), missing, sweep.baseline or sweep.cells[0].name)
 
 
-def _read_measures(run: RunFolder) -> dict[str, Any]:
+def _read_measures(run: RunFolder, config: Config) -> dict[str, Any]:
     found = run.read_json(MEASURES) if (run.path / MEASURES).exists() else {}
+    if outside_the_class(config.model):  # An earlier version stored the theorem's value for every model.
+        found.pop("theorem_4_22", None)
     if (certified := bundle.find(run)) is not None and not bundle.changed_files(certified):
         issued = bundle.read_report(certified)["bounds"]
         found["compression_gap"] = next((each["terms"]["gap"] for each in issued if each["name"] == "document"), None)
