@@ -18,6 +18,8 @@ class Batch(TypedDict):
     """int32, from 0 in each segment."""
     weights: Any
     """float32 loss weight of each target. 0 on padding."""
+    text_weights: NotRequired[Any]
+    """float32: 1 for each target that counts toward bits per byte. Only `eval` adds it."""
     seeds: NotRequired[Any]
     """uint32, of shape (rows, 2): each row's random key. Only a train step with dropout adds it."""
 

@@ -12,7 +12,7 @@ from jaxntp.config import MeshConfig
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.data import Packing
 from jaxntp.training.mesh import build_mesh, param_shardings
-from jaxntp.training.scoring import held_out_documents, score_lengths
+from jaxntp.training.scoring import score_lengths, text_to_score
 
 Products = Literal["float32", "bfloat16"]
 _LARGEST = 2**20
@@ -23,6 +23,7 @@ def evaluate(
     data: Sources = None,
     lengths: int | Iterable[int] | None = None,
     *,
+    stride: int | None = None,
     step: int | None = None,
     packing: Packing | None = None,
     dtype: Products | None = None,
@@ -31,23 +32,36 @@ def evaluate(
     progress: bool = False,
     **reader: Any,
 ) -> dict[str, Any]:
-    """The loss on all of `data`, or on the test split of the model's run, at each row length.
+    """The loss on all of `data`, or on the test split of the model's run, at each window length.
 
-    Gives `{results: [{length, loss, perplexity, bits_per_byte, tokens, ...}], documents, packing, step}`.
-    `reader` takes `format`, `field`, `quoting`, `encoding`, `documents` and `skip_bad`, as in the config.
+    A plain text file is one stream, as in transformers' recipe for perplexity; other text is scored by document.
+    `lengths` defaults to the model's whole context, and a window starts every `stride` tokens, by default its length.
+    Gives `{results: [{length, loss, perplexity, bits_per_byte, tokens, cut, ...}], documents, left_out, ...}`, where
+    `cut` says in words how the text was cut. `reader` takes `format`, `field`, `quoting`, `encoding`, `documents` and
+    `skip_bad`, as in the config; with `documents`, a text file too is scored by document.
     """
     asked = list(lengths) if isinstance(lengths, Iterable) else [] if lengths is None else [lengths]
-    for name, value in (("batch_size", batch_size), ("fsdp", fsdp), *(("A length", length) for length in asked)):
+    for name, value in (("batch_size", batch_size), ("fsdp", fsdp), ("stride", stride)):
         require_whole(name, value, 1, _LARGEST)
+    for length in asked:
+        require_whole("A length", length, 1, _LARGEST)
     require(dtype in (None, *typing.get_args(Products)), f"dtype is {dtype!r}; it must be 'float32' or 'bfloat16'.")
     with calling(progress, "Lower --batch-size or --lengths, or raise --fsdp."):
         layout = MeshConfig(fsdp=fsdp)
         model = loaded(model, step, lambda shape: param_shardings(shape, build_mesh(layout, shape)))
         config = model.run_config()
-        asked = list(dict.fromkeys(map(int, asked))) or [config.eval_len]
-        model.config.check_length(max(asked))
+        asked = list(dict.fromkeys(map(int, asked)))
+        model.config.check_length(max(asked, default=1))
         reading = with_reader(config.data, reader, packing=packing)
-        documents = held_out_documents(model, sources(data), reading)
+        may_stream = reader.get("documents") in (None, "auto") and packing != "truncate"
+        text = text_to_score(model, sources(data), reading, may_stream=may_stream)
+        asked = asked or [config.eval_len if model.run and not text.streams else model.context]
+        require(
+            stride is None or (stride <= min(asked) and text.packing == "pack"),
+            f"A stride of {stride} would skip text. It needs --packing pack, and windows at least as long, "
+            f"where the shortest has {min(asked):,} tokens.",
+        )
         mesh = build_mesh(layout, model.config)
-        results = score_lengths(model, documents, asked, reading, mesh, dtype=dtype, batch_size=batch_size)
-    return {"results": results, "documents": len(documents), "packing": reading.packing, "step": model.step}
+        results = score_lengths(model, text, asked, mesh, stride=stride, dtype=dtype, batch_size=batch_size)
+    counts = {"documents": len(text.documents), "left_out": text.left_out}
+    return {"results": results, **counts, "streams": text.streams, "packing": text.packing, "step": model.step}

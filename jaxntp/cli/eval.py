@@ -8,7 +8,7 @@ import typing
 import jaxntp
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.flags import add_reader_flags, add_step_flag, reader_flags, whole_numbers
-from jaxntp.cli.output import add_json_flag, print_json, print_table
+from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.data import Packing
 
 
@@ -19,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="SOURCE",
-        help="text to score, all of it; if it is the run's own corpus, its test split. May be repeated",
+        help="text to score, a plain text file as one stream; of the run's own corpus, the test split. May be repeated",
     )
     parser.add_argument(
-        "--lengths", type=whole_numbers, metavar="64,128", help="row lengths (default: the run's, or 512)"
+        "--lengths", type=whole_numbers, metavar="64,128", help="window lengths (default: the model's whole context)"
     )
+    parser.add_argument("--stride", type=int, metavar="N", help="start a window every N tokens (default: its length)")
     parser.add_argument("--packing", choices=typing.get_args(Packing), help="truncate scores only documents' starts")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="of the products (default: by model.dtype)")
     parser.add_argument("--batch-size", type=int, metavar="ROWS", help="changes the memory used, not the result")
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxntp import hosts
 
     set_up_process(args)
-    options = {name: getattr(args, name) for name in ("step", "packing", "dtype", "batch_size", "fsdp")}
+    options = {name: getattr(args, name) for name in ("stride", "step", "packing", "dtype", "batch_size", "fsdp")}
     scored = jaxntp.evaluate(args.model, args.data, args.lengths, progress=True, **options, **reader_flags(args))
     if hosts.is_first() and args.json:
         print_json(scored)
@@ -56,3 +57,5 @@ def run(args: argparse.Namespace) -> None:
             for row in scored["results"]
         ]
         print_table(("length", "loss (nats)", "perplexity", "bits per byte", "tokens", "products"), rows)
+        for row in scored["results"]:
+            stdout.print(row["cut"])

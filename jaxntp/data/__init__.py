@@ -6,7 +6,7 @@ from jaxntp.data.mixing import Mixture
 from jaxntp.data.near_copies import have_near_copies
 from jaxntp.data.rows import Rows, scoring_rows, stream_rows, training_rows
 from jaxntp.data.run_corpus import documents_to_score, reopen_corpus, trained_documents, trained_on, trained_on_files
-from jaxntp.data.statistics import describe_documents, describe_packings, text_bytes, unigram_loss
+from jaxntp.data.statistics import describe_documents, describe_packings, unigram_loss
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.store.preparing import open_store, prepare, prepared_store
 from jaxntp.data.store.shares import join_shares, prepare_share
@@ -45,7 +45,6 @@ __all__ = [
     "reopen_corpus",
     "scoring_rows",
     "stream_rows",
-    "text_bytes",
     "trained_documents",
     "trained_on",
     "trained_on_files",

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 from typing import Any
 
 import numpy as np
 
-from jaxntp.batch import Batch
 from jaxntp.data.documents import Cut
 from jaxntp.data.rows import Rows
 from jaxntp.data.store.format import Documents
-from jaxntp.data.tokenizers.kinds import Tokenizer
-
-_log = logging.getLogger(__name__)
 
 _PERCENTILES = (0, 10, 50, 90, 99, 100)
 _BLOCK = 2**20
 _UNIGRAM_TOKENS = 2**24
-_PROBE = "Two  spaces,\n\ta Ｗide letter, 漢字 and 🦜."
 
 
 def describe_documents(documents: Documents) -> dict[str, Any]:
@@ -58,29 +51,6 @@ def describe_packings(documents: Documents, length: int) -> dict[str, dict[str, 
         }
         for packing, rows, tokens in (("pack", -(-predicted // length), predicted), ("truncate", len(documents), kept))
     }
-
-
-def text_bytes(batch: Batch, tokenizer: Tokenizer) -> int:
-    """The UTF-8 bytes of text that the batch's weighted targets stand for. Markers count 0."""
-    real = np.asarray(batch["weights"]) > 0
-    inputs, targets = np.asarray(batch["inputs"])[real], np.asarray(batch["targets"])[real]
-    lengths = tokenizer.byte_lengths[targets]
-    at_start, after_marker = _prefix_bytes(tokenizer)
-    opens = np.isin(inputs, (tokenizer.bos_id, tokenizer.eos_id)) & (lengths > 0)
-    first = opens & (inputs == tokenizer.bos_id) & (np.asarray(batch["positions"])[real] == 0)
-    return int(lengths.sum() - at_start * first.sum() - after_marker * (opens & ~first).sum())
-
-
-@functools.lru_cache(maxsize=4)
-def _prefix_bytes(tokenizer: Tokenizer) -> tuple[int, int]:
-    """Some tokenizers put a space, which is no part of the text, at its start and after each marker."""
-
-    def surplus(text: str, before: str = "") -> int:
-        return int(tokenizer.byte_lengths[tokenizer.encode(before + text)].sum()) - len(text.encode())
-
-    if surplus(_PROBE) != surplus("a"):
-        _log.warning("this tokenizer changes or drops characters, so bytes are counted in the text as it leaves it")
-    return surplus("a"), surplus("a", tokenizer.markers[1])
 
 
 def unigram_loss(train: Rows, test: Rows, vocab_size: int) -> float:

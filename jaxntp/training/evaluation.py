@@ -38,6 +38,8 @@ class Score(NamedTuple):
     tokens: int
     by_position: np.ndarray
     """The mean loss at each position of a window, as far as any reaches."""
+    text_nats: float
+    """The total loss of the targets that the rows' `text_weights` choose; without those, of all."""
 
 
 def evaluate(
@@ -61,17 +63,22 @@ def evaluate(
     size = rows_per_batch(model, length, execution, batch_size)
     own, score_rows = host_rows(mesh, size), _row_scorer(model, execution)
 
-    nats, tokens, by_position = 0.0, 0.0, np.zeros((2, length))
-    queued = (score_rows(params, place_batch(rows.take(indices[own]), mesh)) for indices in in_batches(chosen, size))
+    def placed(indices: np.ndarray) -> Batch:
+        batch = rows.take(indices[own])
+        batch.setdefault("text_weights", batch["weights"])
+        return place_batch(batch, mesh)
+
+    sums, by_position = np.zeros(3), np.zeros((2, length))
+    queued = (score_rows(params, placed(indices)) for indices in in_batches(chosen, size))
     for done, scored in enumerate(one_ahead(queued), 1):
-        row_nats, row_tokens, positions = jax.device_get(scored)
-        nats += row_nats.sum(dtype=np.float64)
-        tokens += row_tokens.sum(dtype=np.float64)
+        by_row, positions = jax.device_get(scored)
+        sums += by_row.sum(1, dtype=np.float64)
         by_position += positions
         if stage is not None:
             progress.report(stage, done, -(-len(chosen) // size))
     position_nats, position_tokens = by_position[:, by_position[1] > 0]
-    return Score(float(nats / tokens), round(tokens), position_nats / position_tokens)
+    nats, tokens, text_nats = sums.tolist()
+    return Score(nats / tokens, round(tokens), position_nats / position_tokens, text_nats)
 
 
 def rows_per_batch(model: ModelConfig, length: int, execution: Execution, asked: int | None = None) -> int:
@@ -95,11 +102,11 @@ def one_ahead(queued: Iterable[T]) -> Iterator[T]:
 
 @functools.lru_cache(maxsize=4)  # not all, or every cell of a sweep would stay in memory
 def _row_scorer(model: ModelConfig, execution: Execution) -> jax.stages.Wrapped:
-    def score_rows(params: Params, batch: Batch) -> tuple[Array, Array, Array]:
+    def score_rows(params: Params, batch: Batch) -> tuple[Array, Array]:
         losses, _ = token_losses(params, model, batch, execution)
         weighted = jnp.stack([losses * batch["weights"], batch["weights"]])
         by_position = jnp.zeros((2, losses.shape[1])).at[:, batch["positions"]].add(weighted)
-        return weighted[0].sum(1), weighted[1].sum(1), by_position
+        return jnp.stack([*weighted, losses * batch["text_weights"]]).sum(2), by_position
 
     assert execution.mesh is not None
     return jax.jit(score_rows, out_shardings=replicated(execution.mesh))

@@ -16,7 +16,7 @@ from jaxntp.config.data import DataConfig, FirstReading
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.places import Place, Stamp, in_bucket, stamp
 from jaxntp.data.readers import columns, json_files, tables
-from jaxntp.data.readers.plain_text import text_records
+from jaxntp.data.readers.plain_text import text_records, text_stream
 from jaxntp.data.readers.records import Record, TextFile, zstd
 from jaxntp.errors import UserError
 
@@ -75,11 +75,8 @@ class File:
             raws: list[Any] = []
 
             def opened() -> IO[bytes]:
-                raws.append(raw := held.enter_context(self.path.open("rb")))
-                if len(raws) == 1 and not isinstance(config, FirstReading):
-                    self._require_as_named(raw.read(64), config)
-                    raw.seek(0)
-                return held.enter_context(_DECOMPRESSORS[self._compression](raw)) if self._compression else raw
+                raws.append(held.enter_context(self.path.open("rb")))
+                return held.enter_context(self._content(raws[-1], config))
 
             for count, record in enumerate(self._records(opened, config, few)):
                 yield record
@@ -88,6 +85,21 @@ class File:
         now, compared = stamp(self.path), None if in_bucket(self.path) else 2  # a new owner or link changes no text
         if (now.size, now.version[:compared]) != (self.size, self._stamp.version[:compared]):
             raise UserError(f"{self.name} changed while it was being read. Try again once it is complete.")
+
+    def is_plain_text(self, config: DataConfig) -> bool:
+        by_name = self.format in (None, "text") and self._extension not in (*_CONTAINERS, ".arrow", ".bin")
+        return by_name if config.format == "auto" else config.format == "text"
+
+    def stream(self, config: DataConfig) -> Iterator[str]:
+        """A plain text file's whole text, in parts."""
+        with self.path.open("rb") as raw, self._content(raw, config) as content:
+            yield from text_stream(TextFile(content, self.name, config.encoding), skip_bad=config.skip_bad)
+
+    def _content(self, raw: IO[bytes], config: DataConfig) -> IO[bytes]:
+        if not isinstance(config, FirstReading):
+            self._require_as_named(raw.read(64), config)
+            raw.seek(0)
+        return _DECOMPRESSORS[self._compression](raw) if self._compression else raw
 
     def _require_as_named(self, head: bytes, config: DataConfig) -> None:
         if re.match(_LFS_POINTER, head):

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 
+from jaxntp.config.checks import require
 from jaxntp.config.data import TextUnit
 from jaxntp.data.documents import Cut
-from jaxntp.data.readers.records import RECORD_LIMIT, Bad, CutFile, Record, TextFile
+from jaxntp.data.readers.records import RECORD_LIMIT, SKIP_HINT, Bad, CutFile, Record, TextFile, first_surrogate
+
+_log = logging.getLogger(__name__)
 
 FEW_FILES = 10
 """Fewer whole files than this make no useful split."""
 _SHORT_FILE = 2000
+_STREAM_PART = 2**22
 _SMALLEST_PIECE, _LARGEST_PIECE, _PIECES = 256, 8192, 100
 
 
@@ -19,6 +24,16 @@ def text_records(file: TextFile, unit: TextUnit, *, few: bool) -> Iterator[Recor
     if unit == "line":
         return (file.fault(line, number) or (line, Cut.BY_OPTION) for number, line in file.lines() if line.strip())
     return _paragraphs(file) if unit == "paragraph" else _whole_or_pieces(file, unit, few)
+
+
+def text_stream(file: TextFile, *, skip_bad: bool) -> Iterator[str]:
+    """All of the text as it stands, in parts that a tokenizer can take at once."""
+    while text := file.read(_STREAM_PART):
+        if fault := file.fault(text, file.line - text.count("\n")):
+            require(skip_bad, f"{fault.message} {SKIP_HINT}")
+            _log.warning("skipping the lines with bad bytes. %s", fault.message)
+            text = "".join(each for each in text.splitlines(keepends=True) if first_surrogate(each) is None)
+        yield text
 
 
 def _paragraphs(file: TextFile) -> Iterator[Record]:

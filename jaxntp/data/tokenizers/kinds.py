@@ -53,6 +53,11 @@ class Tokenizer(abc.ABC):
     stops: tuple[int, ...] = ()
     """Other ids at which sampling ends. They change no token, so they are no part of the fingerprint."""
 
+    @property
+    def adds_begin_token(self) -> bool:
+        """Whether transformers puts the begin token before a text, as it does for Llama and not for GPT-2."""
+        return self.bos_id != self.eos_id
+
     def encode(self, text: str) -> list[int]:
         """No markers are added."""
         return self.encode_batch([text])[0].tolist()
@@ -301,6 +306,10 @@ class HuggingFaceTokenizer(Tokenizer):
         ids = backend.get_vocab()
         self.bos_id, self.eos_id = (ids[marker] for marker in self.markers)
         self.vocab_size = max(ids.values()) + 1
+
+    @property
+    def adds_begin_token(self) -> bool:
+        return self._backend.encode("a").ids[:1] == [self.bos_id]
 
     def spelling(self, token: int) -> str | None:
         return self._backend.id_to_token(token) if token < self.vocab_size else None

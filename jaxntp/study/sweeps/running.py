@@ -23,7 +23,7 @@ from jaxntp.training.evaluation import evaluate
 from jaxntp.training.inputs import with_absolute_paths
 from jaxntp.training.mesh import build_mesh
 from jaxntp.training.run import train
-from jaxntp.training.scoring import score_lengths
+from jaxntp.training.scoring import ScoredText, score_lengths
 
 _log = logging.getLogger(__name__)
 _GAP_TOKENS = 2**23
@@ -106,7 +106,7 @@ def _scores(model: LanguageModel, config: Config, asked: Config, lengths: Sequen
     return {
         "format_version": FORMAT_VERSION,
         "asked_lengths": list(lengths),
-        "results": score_lengths(model, corpus.test, readable, config.data, mesh),
+        "results": score_lengths(model, ScoredText(corpus.test, config.data.packing), readable, mesh),
         "train": by_group(corpus.train),
         "test": by_group(corpus.test),
     }

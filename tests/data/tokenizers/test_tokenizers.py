@@ -4,6 +4,7 @@ import io
 import json
 import pwd
 import random
+import unicodedata
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxntp.config import DataConfig
-from jaxntp.data import documents_to_score, load_tokenizer, scoring_rows, text_bytes
+from jaxntp.data import documents_to_score, load_tokenizer
 from jaxntp.data.documents import HASHES, Cut, Document
+from jaxntp.data.scored_text import document_bytes, truncated_bytes
 from jaxntp.data.tokenizers.training import tokenizer_part, train_tokenizer
 from jaxntp.errors import UserError
 
@@ -89,9 +91,9 @@ class TestEveryKind:
 
     def test_text_bytes_are_the_utf8_length_of_the_documents(self, name, specs, jsonl, prose):
         tokenizer, texts = load_tokenizer(specs[name]), [*prose(20, seed=1), " Ω  unseen\t𝄞"]
-        documents = documents_to_score([jsonl([*texts, "<s>ab</s><s>c</s>"])], tokenizer, DataConfig())
-        rows = scoring_rows(documents, 7, "pack")
-        assert text_bytes(rows.take(np.arange(-1, len(rows))), tokenizer) == len("".join(texts).encode()) + 3
+        file = jsonl([*texts, "<s>ab</s><s>c</s>"])
+        documents = documents_to_score([file], tokenizer, DataConfig())
+        assert document_bytes(documents, tokenizer, [file], DataConfig()).sum() == len("".join(texts).encode()) + 3
 
 
 @pytest.mark.parametrize("name", ["trained", "llama"])
@@ -216,5 +218,33 @@ def test_a_hub_tokenizer_agrees_with_transformers(hub_id, jsonl, prose):
         [oracle.bos_token_id, *oracle.encode(text, add_special_tokens=False), oracle.eos_token_id] for text in texts
     ]
     assert sorted(ids.tolist() for ids in documents) == sorted(expected)
-    rows = scoring_rows(documents, 16, "pack")
-    assert text_bytes(rows.take(np.arange(len(rows))), tokenizer) == len("".join(texts).encode())
+    assert document_bytes(documents, tokenizer, ["gone.jsonl"], DataConfig()).sum() == len("".join(texts).encode())
+
+
+def _normalizing(kind, folder):
+    if kind == "nfc":
+        backend = tokenizers.ByteLevelBPETokenizer(unicode_normalizer="nfc")
+        backend.train_from_iterator(["a ferry"], vocab_size=260, show_progress=False)
+        backend.save(str(folder / "tokenizer.json"))
+    else:  # it has no piece for a space, which so takes the three bytes of U+2581
+        options = {"add_dummy_prefix": False, "byte_fallback": True, "hard_vocab_limit": False, "minloglevel": 2}
+        lines = iter(["Theferryleavesatdawn"] * 9)
+        prefix = str(folder / "tokenizer")
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_prefix=prefix, vocab_size=280, **options
+        )
+    return load_tokenizer(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "size"),
+    [("nfc", unicodedata.normalize("NFD", "한국어 문장"), 43), ("no space", "The ferry leaves at dawn", 24)],
+)
+def test_bytes_are_those_of_the_text_whatever_the_tokenizer_makes_of_it(kind, text, size, tmp_path, jsonl):
+    tokenizer, file = _normalizing(kind, tmp_path), jsonl([text])
+    documents = documents_to_score([file], tokenizer, DataConfig())
+    assert tokenizer.byte_lengths[documents[0]].sum() != size == len(text.encode())
+    assert document_bytes(documents, tokenizer, [file], DataConfig()).tolist() == [size]
+    assert truncated_bytes(documents, np.array([size]), tokenizer, 2) is None
+    if kind == "nfc":
+        assert document_bytes(documents, tokenizer, ["gone.jsonl"], DataConfig()) is None
