@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import time
 from typing import Any
 
 from jaxntp.data.places import Place, Stamp, in_bucket, stamp
@@ -12,6 +13,8 @@ from jaxntp.data.writes import write_file
 from jaxntp.machine import cache_folder
 
 _REMEMBER_ABOVE = 2**28
+_CLOCK_TICK_NS = 2 * 10**9
+"""The coarsest among common file systems."""
 
 
 def digest_of(value: Any) -> str:
@@ -21,11 +24,10 @@ def digest_of(value: Any) -> str:
 
 def file_digest(path: Place, known: Stamp | None = None) -> str:
     """SHA-256 of the content. A file that is large or far is read again only once its stamp has changed."""
-    size, version = known or stamp(path)
+    before = known or stamp(path)
     note = None
-    if size > _REMEMBER_ABOVE or in_bucket(path):
-        identity = [os.fspath(path), size, version]
-        note = cache_folder() / "digests" / digest_of(identity)
+    if (before.size > _REMEMBER_ABOVE or in_bucket(path)) and _shows_every_edit(path, before):
+        note = cache_folder() / "digests" / digest_of([os.fspath(path), *before])
         if note.exists() and len(noted := note.read_bytes()) == 64:
             return noted.decode()
     with path.open("rb") as file:
@@ -33,3 +35,11 @@ def file_digest(path: Place, known: Stamp | None = None) -> str:
     if note is not None:
         write_file(note, digest.encode())
     return digest
+
+
+def _shows_every_edit(path: Place, known: Stamp) -> bool:
+    """A store may give objects no generation, and two edits within one tick of a disk's clock get the same times."""
+    if in_bucket(path):
+        return None not in known.version
+    changed = known.version[-1]
+    return 0 < changed < time.time_ns() - _CLOCK_TICK_NS

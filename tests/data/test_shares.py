@@ -1,11 +1,15 @@
+import hashlib
 import json
+import os
+import time
 
 import numpy as np
 import pytest
 import tokenizers
 
 import jaxntp
-from jaxntp.data import Store
+from jaxntp.data import Store, digests
+from jaxntp.data.places import Stamp
 from jaxntp.data.store import shares, writing
 from jaxntp.data.tokenizers import kinds
 from jaxntp.errors import UserError
@@ -70,6 +74,47 @@ def test_a_join_says_what_is_missing_different_or_damaged(prepare, tmp_path):
     for share in range(3):
         prepare(share=(share, 3))
     assert prepare(join=True) == prepare("whole")
+
+
+def edit_in_place(path):
+    """The same name, size and modification time."""
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(b"model", b"MODEL"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("redone", [[], [0], [0, 1]])
+def test_a_join_after_an_edit_of_the_same_size_names_the_file_and_its_share(prepare, tmp_path, redone):
+    for share in range(3):
+        prepare(share=(share, 3))
+    edit_in_place(tmp_path / "text/10.jsonl")
+    edit_in_place(tmp_path / "text/01.jsonl")
+    for share in redone:
+        prepare(share=(share, 3))
+    with pytest.raises(UserError, match=rf"has changed.*10\.jsonl.*--join: {'' if redone else '0, '}2\."):
+        prepare(join=True)
+    for share in (0, 2):
+        prepare(share=(share, 3))
+    assert prepare(join=True) == prepare("whole")
+
+
+def test_a_join_takes_the_set_of_shares_that_is_up_to_date(prepare, tmp_path):
+    prepare(share=(0, 1))
+    edit_in_place(tmp_path / "text/05.jsonl")
+    for share in range(2):
+        prepare(share=(share, 2))
+    assert prepare(join=True) == prepare("whole")
+
+
+def test_a_digest_is_remembered_only_under_a_stamp_that_an_edit_would_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "_REMEMBER_ABOVE", 0)
+    path = tmp_path / "large"
+    for changed, remembered in [(time.time_ns() + 10**12, False), (0, False), (10**18, True)]:
+        found = []
+        for content in (b"old", b"new"):
+            path.write_bytes(content)
+            found.append(digests.file_digest(path, Stamp(3, (1, changed, changed))))
+        assert found == [hashlib.sha256(content).hexdigest() for content in (b"old", b"old" if remembered else b"new")]
 
 
 @pytest.mark.parametrize(

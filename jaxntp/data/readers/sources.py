@@ -62,7 +62,7 @@ class Text:
     def only(self, start: int, stop: int, among: range) -> Text:
         """These parts, read as they are in the whole. Their progress is reported as that of the parts `among`."""
         text = copy.copy(self)
-        vars(text).pop("contents", None)
+        vars(text).pop("part_digests", None)
         text.parts, text.cut_files = self.parts[start:stop], set()
         text._before, text.size = (
             sum(part.size for part in self.parts[among.start : end]) for end in (start, among.stop)
@@ -73,9 +73,13 @@ class Text:
         """Of the content and of how it is read, but not of its place or order."""
         return digest_of([self.contents, list(reader_settings(config or self.config).values())])
 
-    @functools.cached_property
+    @property
     def contents(self) -> list[str]:
         """The files' own digests, sorted."""
+        return sorted(self.part_digests)
+
+    @functools.cached_property
+    def part_digests(self) -> list[str]:
         digests, done = [], self._before
         pool = ThreadPoolExecutor(cores())
         try:
@@ -85,7 +89,7 @@ class Text:
                 progress.report("checking", done, self.size)
         finally:
             pool.shutdown(cancel_futures=True)
-        return sorted(digests)
+        return digests
 
     def documents(self, stage: str, *, may_be_empty: bool = False) -> Iterator[Document]:
         self.left_out = left_out = LeftOut()

@@ -6,6 +6,7 @@ that it had finished.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -54,7 +55,7 @@ def prepare_share(
 
 
 def _job(text: Text, tokenizer: Tokenizer) -> str:
-    """Machines may mount the files in different places."""
+    """Names the files without their folders, which may differ between machines. Each piece records their content."""
     files = [[os.path.basename(part.name), part.size] for part in text.parts]  # noqa: PTH119 (not all are paths)
     return digest_of([files, reader_settings(text.config), tokenizer.fingerprint])
 
@@ -95,15 +96,14 @@ def _write_json(path: Place, content: dict[str, Any]) -> None:
 
 
 def join_shares(sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer) -> Store:
-    """The store that one `prepare` would have written. The text is listed again, but not read."""
+    """The store that one `prepare` would have written. The files are hashed again, but not tokenized."""
     folder = out / SHARES
     if (out / MANIFEST).exists():
         store = prepare(sources, out, config, tokenizer)
     else:
         text = text_to_prepare(sources, out, config)
-        pieces = _all_pieces(folder, _job(text, tokenizer))
+        pieces = _all_pieces(folder, text, _job(text, tokenizer))
         require(any(piece["documents"] for piece in pieces), f"The corpus is empty: {text.name} holds no documents.")
-        text.contents = sorted(digest for piece in pieces for digest in piece["contents"])
         text.cut_files = {content_hash for piece in pieces for content_hash in piece["cut_files"]}
         text.left_out = LeftOut.together(piece["left_out"] for piece in pieces)
         store = written(out, text, tokenizer, lambda here: write_text(here, text, tokenizer, _read(folder, pieces)))
@@ -111,7 +111,8 @@ def join_shares(sources: Sequence[str], out: Place, config: DataConfig, tokenize
     return store
 
 
-def _all_pieces(folder: Place, job: str) -> list[Piece]:
+def _all_pieces(folder: Place, text: Text, job: str) -> list[Piece]:
+    """Those of a complete set of shares that were made from the files as they are now."""
     files = [file for file in folder.iterdir() if file.name.startswith("share-")] if folder.exists() else []
     require(bool(files), f"No share has been finished in {folder.parent}. Run this command with --share I/N first.")
     done = {tuple(record["share"]): record for record in map(read_versioned, files) if record["job"] == job}
@@ -122,11 +123,38 @@ def _all_pieces(folder: Place, job: str) -> list[Piece]:
     )
     counts = {count for _, count in done}
     lacking = {count: [share for share in range(count) if (share, count) not in done] for count in sorted(counts)}
-    count = min(lacking, key=lambda count: len(lacking[count]))
-    if missing := lacking[count]:
-        listed = ", ".join(map(str, missing[:20])) + ", ..." * (len(missing) > 20)
-        raise UserError(f"Of the {count} shares in {folder.parent}, these are not finished: {listed}. Run them again.")
-    return list(itertools.chain.from_iterable(done[share, count]["pieces"] for share in range(count)))
+    complete = [[done[share, count]["pieces"] for share in range(count)] for count in lacking if not lacking[count]]
+    if not complete:
+        count = min(lacking, key=lambda count: len(lacking[count]))
+        raise UserError(
+            f"Of the {count} shares in {folder.parent}, these are not finished: {_listed(lacking[count])}. "
+            "Run them again."
+        )
+    for shares in complete:
+        if not (changed := _changed_files(shares, text)):
+            return list(itertools.chain.from_iterable(shares))
+    raise UserError(
+        f"The text has changed since it was prepared: {_listed(list(changed.values()))}. Of the {len(shares)} shares "
+        f"in {folder.parent}, run these again, and then --join: {_listed(list(changed))}."
+    )
+
+
+def _changed_files(shares: Sequence[Sequence[Piece]], text: Text) -> dict[int, str]:
+    """For each share that is out of date, the name of one file in it that has changed."""
+    files = zip(text.parts, text.part_digests, strict=True)
+    changed = {}
+    for share, pieces in enumerate(shares):
+        for piece in pieces:
+            recorded = collections.Counter(piece["contents"])
+            for part, digest in itertools.islice(files, len(piece["contents"])):
+                recorded[digest] -= 1
+                if recorded[digest] < 0:
+                    changed[share] = part.name
+    return changed
+
+
+def _listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:20])) + ", ..." * (len(items) > 20)
 
 
 def _read(folder: Place, pieces: Sequence[Piece]) -> Encoded:
