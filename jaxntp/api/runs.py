@@ -14,7 +14,8 @@ from jaxntp.api.calling import calling
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
-from jaxntp.runs.folder import RunFolder, is_remote
+from jaxntp.runs.folder import RunFolder
+from jaxntp.runs.paths import is_remote
 
 if TYPE_CHECKING:
     from jaxntp.runs.language_model import LanguageModel

@@ -1,4 +1,4 @@
-"""Orbax checkpoints: written in the background, visible only when whole, and checked when read.
+"""Orbax checkpoints: written in the background, opened before older ones are deleted, and checked when read.
 
 `checkpoints/STEP/` has an item for the weights, one for the rest of the state, and a checksum of each.
 """
@@ -10,6 +10,7 @@ import json
 import logging
 import shutil
 import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,8 +21,9 @@ from etils import epath
 from jaxntp import hosts
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
-from jaxntp.runs.folder import is_remote
+from jaxntp.runs.checkpoint_files import merged, require_readable
 from jaxntp.runs.orbax_failures import FailureFilter, cause_of
+from jaxntp.runs.paths import LiteralPath, is_remote
 
 _log = logging.getLogger(__name__)
 _SPARE_BYTES = 2**20
@@ -33,18 +35,17 @@ Items = dict[str, Any]
 class CheckpointWriter:
     """Keeps the `keep` newest checkpoints (0: all), and that of the step `pinned`.
 
-    An old one goes only after a new one is whole. A failed write is an `OSError` with its cause alone.
+    After each save, a thread of the first host opens the new checkpoint where it finally lies. Only then are old ones
+    deleted; one that does not open is set aside. A failed write is an `OSError` with its cause alone.
     """
 
     def __init__(self, run: epath.Path, keep: int, pinned: int | None = None) -> None:
-        self._folder = run / "checkpoints"
-        policies = ocp.checkpoint_managers
-        kept = policies.AnyPreservationPolicy([policies.LatestN(keep or None), policies.CustomSteps([pinned or 0])])
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=kept, cleanup_tmp_directories=True, save_root_metadata=False
-        )
+        self._run, self._folder, self._keep, self._pinned = run, _checkpoints(run), keep, pinned
+        options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True, save_root_metadata=False)
         self._manager = ocp.CheckpointManager(self._folder, options=options)
         self._failures = FailureFilter()
+        self._background = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
 
     def save(self, step: int, items: Items) -> None:
         """Returns once the arrays have left the devices."""
@@ -56,15 +57,43 @@ class CheckpointWriter:
             self._manager.save(
                 step, args=ocp.args.Composite(**trees, checksums=ocp.args.JsonSave(checksums)), force=True
             )
+        arrays = {name: len(jax.tree.leaves(tree)) for name, tree in items.items()}
+        self._pending = self._background.submit(self._complete, step, arrays, checksums)
 
     def wait(self) -> None:
-        """For the last save."""
-        with self._failures.translated():
-            self._manager.wait_until_finished()
+        """Until the last save is written and known to open. Every host calls this, and hears of a failure."""
+        hosts.together(self._join)
 
     def close(self) -> None:
-        with contextlib.closing(self._failures), self._failures.translated():
-            self._manager.close()
+        with contextlib.closing(self._failures), self._background:
+            try:
+                self._join()
+            finally:
+                with self._failures.translated():
+                    self._manager.close()
+
+    def _join(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            with self._failures.translated():
+                pending.result()
+
+    def _complete(self, step: int, arrays: dict[str, int], checksums: dict[str, int]) -> None:
+        self._manager.wait_until_finished()
+        if not hosts.is_first():
+            return
+        try:
+            if step not in saved_steps(self._run) or _stored_checksums(self._folder / str(step)) != checksums:
+                raise ValueError("it is not where it was written")
+            for name, count in arrays.items():
+                require_readable(self._folder / str(step) / name, count)
+        except Exception as error:  # Orbax and TensorStore raise many types for a broken file
+            _set_aside(self._run, step)
+            raise OSError(f"the checkpoint of step {step} does not open ({cause_of(error)})") from error
+        old = saved_steps(self._run)[self._keep :] if self._keep else []
+        names = ocp.step.standard_name_format()
+        deleter = ocp.path.deleter.StandardCheckpointDeleter(self._folder, name_format=names)
+        deleter.delete_steps([each for each in old if each not in (step, self._pinned)])
 
     def _require_room(self, size: int) -> None:
         """Better than finding out part way, from each of Orbax's threads and with no room left for the logs."""
@@ -74,7 +103,7 @@ class CheckpointWriter:
 
 def saved_steps(run: epath.Path) -> list[int]:
     """The steps whose save finished, newest first."""
-    folder = run / "checkpoints"
+    folder = _checkpoints(run)
     return sorted(ocp.utils.checkpoint_steps(folder), reverse=True) if folder.exists() else []
 
 
@@ -86,7 +115,7 @@ def restore_newest(run: epath.Path, targets: Items, latest: int | None = None) -
     """
     steps = [step for step in hosts.gather(saved_steps(run))[0] if latest is None or step <= latest]
     for step in steps:
-        items, problem = _restore(run / "checkpoints" / str(step), targets)
+        items, problem = _restore(_checkpoints(run) / str(step), targets)
         if problem is None:
             return step, items
         _log.warning("the checkpoint of step %d is damaged (%s); falling back to the one before", step, problem)
@@ -106,7 +135,7 @@ def restore_step(run: epath.Path, targets: Items, step: int) -> tuple[int, Items
         f"{run} has no checkpoint of step {step}; it has {', '.join(map(str, sorted(steps))) or 'none'}. "
         "train.save_every and train.keep_checkpoints decide which a run keeps.",
     )
-    items, problem = _restore(run / "checkpoints" / str(step), targets)
+    items, problem = _restore(_checkpoints(run) / str(step), targets)
     require(problem is None, f"The checkpoint of step {step} in {run} is damaged ({problem}). Choose another step.")
     return step, items
 
@@ -115,20 +144,34 @@ def set_aside_after(run: epath.Path, step: int) -> None:
     """Make room for steps that will be saved again. What could not be read is moved, never deleted."""
     for later in saved_steps(run):
         if later > step:
-            (run / "damaged").mkdir(exist_ok=True)
-            # In an object store a folder exists only once something is in it.
-            (run / "damaged" / "README.txt").write_text("Checkpoints that could not be read. Nothing uses them.\n")
-            (run / "checkpoints" / str(later)).rename(run / "damaged" / f"{later}-{uuid.uuid4().hex[:8]}")
+            _set_aside(run, later)
+
+
+def _set_aside(run: epath.Path, step: int) -> None:
+    if (checkpoint := _checkpoints(run) / str(step)).exists():
+        (run / "damaged").mkdir(exist_ok=True)
+        # In an object store a folder exists only once something is in it.
+        (run / "damaged" / "README.txt").write_text("Checkpoints that could not be read. Nothing uses them.\n")
+        checkpoint.rename(run / "damaged" / f"{step}-{uuid.uuid4().hex[:8]}")
+
+
+def _checkpoints(run: epath.Path) -> epath.Path:
+    return LiteralPath(run, "checkpoints")
+
+
+def _stored_checksums(checkpoint: epath.Path) -> dict[str, int]:
+    return json.loads((checkpoint / "checksums" / "metadata").read_bytes())
 
 
 def _restore(folder: epath.Path, targets: Items) -> tuple[Items, str | None]:
     """Reads through Orbax's handler, which has no barrier, so a host with a bad shard leaves nobody waiting."""
     items, stored, problem = {}, {}, None
     try:
-        stored = json.loads((folder / "checksums" / "metadata").read_bytes())
+        stored = _stored_checksums(folder)
         with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
             for name, target in targets.items():
-                items[name] = handler.restore(folder / name, args=ocp.args.StandardRestore(target))
+                with merged(folder / name) as item:
+                    items[name] = handler.restore(item, args=ocp.args.StandardRestore(target))
     except (jax.errors.JaxRuntimeError, MemoryError):
         raise  # the machine's trouble, not the checkpoint's
     except Exception as error:  # Orbax and TensorStore raise many types for a broken file

@@ -13,7 +13,8 @@ from typing import Any
 from jaxntp.config import Config
 from jaxntp.config.loading import FORMAT_VERSION
 from jaxntp.machine import cache_folder
-from jaxntp.runs.folder import RunFolder, is_remote
+from jaxntp.runs.folder import RunFolder
+from jaxntp.runs.paths import is_remote
 
 _log = logging.getLogger(__name__)
 

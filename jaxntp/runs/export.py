@@ -17,8 +17,9 @@ from jaxntp.errors import UserError
 from jaxntp.model.huggingface_config import to_settings
 from jaxntp.model.huggingface_weights import to_tensors
 from jaxntp.runs.export_tokenizer import write_tokenizer
-from jaxntp.runs.folder import RunFolder, is_remote
+from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.paths import is_remote
 from jaxntp.runs.pretrained import WEIGHTS
 
 

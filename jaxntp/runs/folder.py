@@ -16,6 +16,7 @@ from jaxntp.config import Config
 from jaxntp.config.checks import require_known_version
 from jaxntp.config.loading import RUN_LENGTH, dump_config, load_config
 from jaxntp.errors import UserError
+from jaxntp.runs.paths import is_remote, require_usable
 
 LOCK_NAME = ".lock"
 
@@ -36,10 +37,6 @@ MAY_CHANGE = (
     "data.validation",
 )
 """Keys that change how a run is computed or recorded, but not what it computes."""
-
-
-def is_remote(path: epath.Path) -> bool:
-    return "://" in os.fspath(path)
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:
@@ -75,8 +72,11 @@ class RunFolder:
     @classmethod
     def at(cls, location: epath.PathLike) -> RunFolder:
         path = epath.Path(location)
-        if not is_remote(path):
-            return cls(path.expanduser().resolve())
+        if not is_remote(location):
+            path = epath.Path(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111
+            if is_remote(path):  # such as /gs/home
+                raise UserError(f"Orbax would take the folder {location} for {path}. Reach it by a symbolic link.")
+            return cls(path)
         if not os.fspath(path).startswith("gs://"):
             raise UserError(f"{path} is neither a local path nor a gs:// one, the two places where a run can be.")
         return cls(path)
@@ -105,7 +105,8 @@ class RunFolder:
         write_whole(self.path / name, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
     def require_ours(self) -> None:
-        """Refuse a path that holds anything but a run, or a start that was killed before it wrote its config."""
+        """Refuse a path that cannot hold a run, or holds anything but a run or a start that was killed early."""
+        require_usable(self.path)
         if not self.path.exists() or self.holds_run():
             return
         names = {entry.name for entry in self.path.iterdir()} if self.path.is_dir() else None

@@ -16,8 +16,9 @@ from jaxntp.data import hub, load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params, param_shapes
 from jaxntp.runs import compressed, compressed_change
-from jaxntp.runs.folder import RunFolder, is_remote
+from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.paths import is_remote
 from jaxntp.runs.pretrained import Placement, hub_files, read_pretrained
 
 _log = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from pathlib import Path
 from etils import epath
 
 from jaxntp.data import locks
-from jaxntp.runs.folder import LOCK_NAME, is_remote
+from jaxntp.runs.folder import LOCK_NAME
+from jaxntp.runs.paths import is_remote
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from jaxntp.errors import UserError
-from jaxntp.runs.folder import is_remote
+from jaxntp.runs.paths import is_remote
 
 NAME = "metrics.jsonl"
 

@@ -89,9 +89,9 @@ def write_folders():
         "seeds: [0]\nlengths: [8]\nruns: [{name: a, model.block: gpt2}, {name: b, model.block: paper}]\n"
     )
     settings = ["data.train=corpus.jsonl", *SETTINGS]
-    assert (
-        jaxntp.train(load_config(None, settings), "stopped", callbacks=[lambda row: row["step"] == 2]).summary is None
-    )
+    for name in ("stopped", "stopped [1]"):
+        run = jaxntp.train(load_config(None, settings), name, callbacks=[lambda row: row["step"] == 2])
+        assert run.summary is None
     return {
         "settings": SETTINGS,
         "train": command("train", *settings, "--out", "finished"),

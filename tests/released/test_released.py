@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import pytest
 
+import jaxntp
 from jaxntp.runs.metrics import read_metrics
 from tests.released.record import interface
 
@@ -87,6 +88,21 @@ def test_a_stopped_run_resumes_to_the_finished_ones_metrics(printed, result):
         summary, {key: printed["train"][key] for key in printed["train"].keys() - {"versions", "tokens_per_second"}}
     )
     assert_holds(*(list(read_metrics(Path(run))) for run in ("stopped", "finished")))
+
+
+@pytest.mark.parametrize("printed", [Path(__file__).with_name("9670933.json")], indirect=True, ids=["9670933"])
+def test_a_run_whose_saves_were_never_merged_opens_untouched_exports_and_resumes(printed, result):
+    """That release left them so under a path with brackets."""
+    run, files = Path("stopped [1]"), sorted(Path("stopped [1]").rglob("*"))
+    assert not (run / "checkpoints/2/params/manifest.ocdbt").exists()
+    for name in (run, "stopped"):
+        jaxntp.export(name, f"{name} exported")
+    exported, expected = (Path(f"{name} exported/model.safetensors").read_bytes() for name in (run, "stopped"))
+    assert exported == expected and sorted(run.rglob("*")) == files
+
+    result("train", "--data", "corpus.jsonl", *printed["settings"], "--out", run)
+    assert_holds(*(list(read_metrics(folder)) for folder in (run, Path("finished"))))
+    assert jaxntp.load(run).step == 8 and not (run / "damaged").exists()
 
 
 def test_a_certificate_verifies_away_from_its_run(printed, result):

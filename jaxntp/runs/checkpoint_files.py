@@ -1,0 +1,72 @@
+"""The files of one item of a checkpoint, such as `checkpoints/100/params`.
+
+Each host writes its shards to a store of its own, `ocdbt.process_N`. The first host then merges their indices into
+`manifest.ocdbt`, through which everything is read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import orbax.checkpoint as ocp
+import tensorstore as ts
+from etils import epath
+from orbax.checkpoint._src.serialization.tensorstore_utils import build_kvstore_tspec  # it has no public name
+
+from jaxntp.runs.paths import LiteralPath, is_remote
+
+
+def require_readable(item: epath.Path, arrays: int) -> None:
+    """Raise unless the item's `arrays` arrays all open, and every shard of each is there to its last byte.
+
+    This reads the indices and one byte of each shard, and uses no device.
+    """
+    with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+        described = handler.metadata(item)
+    names = [leaf.name for leaf in jax.tree.leaves(described.tree)]
+    if len(names) != arrays:
+        raise ValueError(f"{item.name} lists {len(names)} of its {arrays} arrays")
+    location, context = os.fspath(item), ocp.serialization.get_ts_context()
+    driver = "zarr3" if described.use_zarr3 else "zarr"
+    specs = {name: {"driver": driver, "kvstore": build_kvstore_tspec(location, name)} for name in names}
+    opening = {name: ts.open(spec, read=True, context=context) for name, spec in specs.items()}
+    for name, array in opening.items():
+        if not array.result().storage_statistics(query_fully_stored=True).result().fully_stored:
+            raise ValueError(f"a shard of {name} is missing")
+    store = ts.KvStore.open(build_kvstore_tspec(location), context=context).result()
+    for last_byte in [store.read(key, byte_range=slice(-1, None)) for key in store.list().result()]:
+        if not last_byte.result().value:
+            raise ValueError(f"a file of {item.name} is missing")
+
+
+@contextlib.contextmanager
+def merged(item: epath.Path) -> Iterator[epath.Path]:
+    """A path from which Orbax can read the item, even if its save skipped the merge.
+
+    Earlier releases skipped it under a path with brackets. It is made in a temporary folder, so that reading a run
+    never writes in it, and no host waits for another.
+    """
+    if (item / "manifest.ocdbt").exists() or not (item / "ocdbt.process_0").exists():
+        yield item
+        return
+    with contextlib.closing(ocp.StandardCheckpointHandler()) as handler, tempfile.TemporaryDirectory() as temporary:
+        _mirror(item, Path(temporary))
+        handler.finalize(LiteralPath(temporary))
+        yield LiteralPath(temporary)
+
+
+def _mirror(folder: epath.Path, target: Path) -> None:
+    """Link to the entries of a local folder, or download those of a bucket's."""
+    for entry in folder.iterdir():
+        if not is_remote(folder):
+            (target / entry.name).symlink_to(Path(entry).absolute())
+        elif entry.is_dir():
+            (target / entry.name).mkdir()
+            _mirror(entry, target / entry.name)
+        else:
+            entry.copy(target / entry.name)
