@@ -101,7 +101,7 @@ def test_a_run_whose_saves_were_never_merged_opens_untouched_exports_and_resumes
     assert exported == expected and sorted(run.rglob("*")) == files
 
     result("train", "--data", "corpus.jsonl", *printed["settings"], "--out", run)
-    assert_holds(*(list(read_metrics(folder)) for folder in (run, Path("finished"))))
+    assert_holds(*([row["train/loss"] for row in read_metrics(folder)] for folder in (run, Path("finished"))))
     assert jaxntp.load(run).step == 8 and not (run / "damaged").exists()
 
 

@@ -57,6 +57,9 @@ def test_a_remote_run_trains_resumes_past_damage_and_evaluates_like_a_local_one(
     assert (tmp_path / "run/metrics.jsonl").read_bytes() == expected
 
     assert remotely("eval", "gs://bucket/run")[0]["results"][0]["loss"] == pytest.approx(summary["test_loss"], rel=1e-6)
+    (tmp_path / "run/checkpoints/12/params/manifest.ocdbt").unlink()  # as earlier releases saved under brackets
+    found, err = remotely("eval", "gs://bucket/run")
+    assert found["results"][0]["loss"] == pytest.approx(summary["test_loss"], rel=1e-6) and "damaged" not in err
 
 
 @pytest.mark.slow
