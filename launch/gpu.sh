@@ -8,6 +8,8 @@
 #   --cuda 12|13    which of JAX's builds to install (default: 13, unless the driver or a GPU is too old for it)
 #   --venv FOLDER   the environment to make or reuse (default: .venv-cuda in this checkout)
 #   --source FROM   a checkout, or git+https://HOST/jaxntp.git@COMMIT (default: this checkout)
+#   --extra NAME    one more extra to install, such as wandb; may be repeated
+#   --env NAME[=VALUE]  a variable for the command, which also gets all that are exported here; may be repeated
 #   --dry-run       print the commands and run none
 #
 # PYTHON names the interpreter that makes the environment, if python3 is older than 3.11.
@@ -46,4 +48,4 @@ install_for_cuda "$venv" "$source" "${cuda:-13}"
 # With the platforms named, a broken CUDA installation is an error and not a slow run on the CPU. doctor explains one.
 [[ ${words[0]} == doctor ]] || settings+=('JAX_PLATFORMS=cuda,cpu')
 ((${#settings[@]} == 0)) || act export "${settings[@]}"
-act exec "$venv/bin/jaxntp" "${words[@]}"
+act_with_variables exec "$venv/bin/jaxntp" "${words[@]}"

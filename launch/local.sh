@@ -7,37 +7,48 @@
 #   --processes N   how many (default: 2)
 #   --devices N     CPU devices in each (default: 1)
 #   --port PORT     where process 0 listens (default: a free one)
+#   --extra NAME    install this checkout with an extra, such as wandb, and run that; may be repeated
+#   --venv FOLDER   the environment that --extra makes or reuses (default: .venv-local in this checkout)
+#   --env NAME[=VALUE]  a variable for the command, which also gets all that are exported here; may be repeated
 #   --dry-run       print the commands and run none
 #
-# It runs the jaxntp on PATH, or else the one in this checkout's .venv. Ctrl-C and SIGTERM reach every process.
+# Without --extra it runs the jaxntp on PATH, or else the one in this checkout's .venv.
+# Ctrl-C and SIGTERM reach every process.
 set -euo pipefail
 # shellcheck source=parts/common.sh
 . "$(dirname "$0")/parts/common.sh"
 
-processes=2 devices=1 port=''
+processes=2 devices=1 port='' venv=$root/.venv-local program=jaxntp
 
 option() {
   case $1 in
     --processes) processes=$2 ;;
     --devices) devices=$2 ;;
     --port) port=$2 ;;
+    --venv) venv=$2 ;;
     *) return 1 ;;
   esac
 }
 
-parse '--processes --devices --port' "$@"
+parse '--processes --devices --port --venv' "$@"
 require_words
 require_count --processes "$processes" 1
 require_count --devices "$devices" 1
-PATH=$PATH:$root/.venv/bin
-need jaxntp "Install it: pip install $(quote "$root")"
 : "${port:=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')}"
 require_count --port "$port" 1
 ((port < 65536)) || fail "--port must be below 65536, not $port."
+if [[ -n $extras ]]; then
+  make_environment "$venv" "$root" "${extras#,}"
+  program=$venv/bin/jaxntp
+else
+  PATH=$PATH:$root/.venv/bin
+  need jaxntp "Install it: pip install $(quote "$root")"
+fi
+act export JAX_PLATFORMS=cpu "JAX_NUM_CPU_DEVICES=$devices"
 
 if ! joins_hosts; then
   say "${words[0]} runs as one process"
-  act exec env JAX_PLATFORMS=cpu "JAX_NUM_CPU_DEVICES=$devices" jaxntp "${words[@]}"
+  act_with_variables exec "$program" "${words[@]}"
   exit
 fi
 
@@ -51,12 +62,12 @@ trap 'signal_all TERM' TERM HUP
 # Job control gives each process a group of its own, so that one Ctrl-C arrives once, and is not ignored.
 set -m
 for ((id = 0; id < processes; id++)); do
-  command=(env JAX_PLATFORMS=cpu "JAX_NUM_CPU_DEVICES=$devices" jaxntp "${words[0]}"
+  command=("$program" "${words[0]}"
     --coordinator "127.0.0.1:$port" --processes "$processes" --process-id "$id" "${words[@]:1}")
   if $dry_run; then
-    printf '%s &\n' "$(quote "${command[@]}")"
+    printf '%s &\n' "$(act_with_variables "${command[@]}")"
   else
-    "${command[@]}" </dev/null &
+    act_with_variables exec "${command[@]}" </dev/null &
     running="$running $!"
   fi
 done

@@ -2,8 +2,8 @@
 # Run jaxntp on every worker of a Cloud TPU slice, and make the slice again whenever it is preempted.
 #
 #   launch/tpu.sh ACTION NAME --zone ZONE [OPTION...] [-- COMMAND [ARGUMENT...]]
-#   launch/tpu.sh run pod --zone us-west4-a --type v5e-64 --spot --copy gs://BUCKET/corpus -- \
-#       train llama-1b data.train=corpus --out gs://BUCKET/runs/1b
+#   launch/tpu.sh run pod --zone us-west4-a --type v5e-64 --spot -- \
+#       train llama-1b --data gs://BUCKET/corpus --out gs://BUCKET/runs/1b
 #
 #   create    queue for the slice, unless it exists, and wait for it
 #   install   put jaxntp and the --copy files on every worker
@@ -20,6 +20,8 @@
 #   --create-flag=FLAG  one more flag for `queued-resources create`, such as --create-flag=--reserved; may be repeated
 #   --source FROM       a checkout, or git+https://HOST/jaxntp.git@COMMIT (default: this checkout)
 #   --copy PATH         a file or folder, here or in gs://, that the command reads by its last name; may be repeated
+#   --extra NAME        one more extra to install, such as wandb; may be repeated
+#   --env NAME[=VALUE]  a variable for the command; may be repeated. Give a secret by its NAME alone, after exporting it
 #   --restarts N        restarts after failures on one slice; preemptions do not count (default: 3)
 #   --dry-run           print the commands and run none
 set -euo pipefail
@@ -209,6 +211,19 @@ require_room() {
       "Copy less, or put the corpus on a data disk: see docs/hardware.md."
 }
 
+# They travel in a file that only its owner can read. On a command line, ps and gcloud's log would show them.
+stage_variables() {
+  local file=$stage/variables names name
+  act install -m 600 /dev/null "$file"
+  ((${#variables[@]})) || return 0
+  if $dry_run; then
+    names=$(variable_names)
+    for name in ${names//,/ }; do printf '%s\n' "printf '%s\\0' \"$name=\$$name\" >>$(quote "$file")"; done
+  else
+    printf '%s\0' "${variables[@]}" >"$file"
+  fi
+}
+
 # Made once, so that a slice made after a preemption gets the same code, whatever has been edited since.
 stage_files() {
   require_room
@@ -216,6 +231,7 @@ stage_files() {
   stage=${temporary:-${TMPDIR:-/tmp}/tmp.XXXXXX}/jaxntp-launch
   act mkdir -p "$stage/files"
   act cp "$root/launch/parts/tpu-worker.sh" "$stage"
+  stage_variables
   ((${#copies[@]} == 0)) || act cp -RL -- "${copies[@]}" "$stage/files"
   if [[ -d $source ]]; then
     act tar -czf "$stage/source.tar.gz" --exclude __pycache__ -C "$source" \
@@ -236,7 +252,7 @@ on_workers() {
 
 install_on_workers() {
   on_slice scp --recurse "$stage" "$name:" "${where[@]}" --worker=all &&
-    on_workers install "$source" ${downloads[@]+"${downloads[@]}"}
+    on_workers install "$source" "tpu$extras" ${downloads[@]+"${downloads[@]}"}
 }
 
 # Every way out comes through here, and no second signal or failure may cut it short.
@@ -298,14 +314,13 @@ parse '--zone --project --type --create-flag --source --copy --restarts' "$@"
 [[ -z $type ]] || runtime >/dev/null
 require_count --restarts "$restarts" 0
 source=$(resolve_source "$source")
+require_extras "$source"
 if [[ $action == run ]]; then
   require_words
   [[ ! ${words[0]} =~ ^(train|sweep)$ || " ${words[*]}" =~ \ --out[\ =]gs:// ]] ||
     fail "Give ${words[0]} --out gs://BUCKET/RUN. Workers share no disk, and theirs go with the slice."
-  [[ ! " ${words[*]}" =~ \ (data\.(train|test)=|--(test-)?data[\ =])gs:// ]] ||
-    fail "jaxntp reads data from each worker's disk. Give --copy gs://BUCKET/corpus, and then data.train=corpus."
-elif ((${#words[@]})); then
-  fail "Only 'run' takes a command."
+elif ((${#words[@]} + ${#variables[@]})); then
+  fail "Only 'run' takes a command or --env."
 fi
 need gcloud "Install the Google Cloud CLI and run: gcloud init"
 

@@ -1,5 +1,7 @@
 """Each notebook runs from top to bottom in a copy of the checkout, on the jaxntp that its first cell installs."""
 
+import configparser
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -30,6 +32,23 @@ def test_the_four_notebooks_begin_with_one_install_cell_and_hold_no_output():
     books = [nbformat.read(file, as_version=4) for file in NOTEBOOKS]
     assert len(books) == 4 and len({book.cells[0].source for book in books}) == 1
     assert not any(cell.get("outputs") for book in books for cell in book.cells)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "extra"), [("libtpu", "tpu"), ("jax_cuda12_plugin", "cuda12"), ("jax_cuda13_plugin", "cuda")]
+)
+def test_the_install_cell_asks_for_the_jax_that_the_runtimes_extra_does(plugin, extra, monkeypatch):
+    setup, commands = configparser.ConfigParser(), []
+    setup.read(ROOT / "setup.cfg")
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == plugin)
+    monkeypatch.setattr("importlib.metadata.packages_distributions", dict)
+    monkeypatch.setattr(
+        subprocess, "run", lambda words, **_: commands.append(words) or subprocess.CompletedProcess((), 0)
+    )
+    exec(nbformat.read(NOTEBOOKS[0], as_version=4).cells[0].source, {})
+    assert [words[-2:] for words in commands] == [["..", setup["options.extras_require"][extra].strip()]]
+    assert os.environ["EPATH_USE_TF"] == "0"
 
 
 def make_runtime(folder):

@@ -4,6 +4,8 @@
 # shellcheck disable=SC2034  # the launchers read it
 root=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 dry_run=false
+# What --extra adds to the installation, each after a comma, and what --env adds to the environment, as NAME=VALUE.
+extras='' variables=()
 
 # In a subshell, so that a reader who has gone away does not take the launcher along.
 say() { (printf '%s: %s\n' "${0##*/}" "$*" >&2) || true; }
@@ -44,10 +46,48 @@ require_count() {
   [[ $2 =~ ^(0|[1-9][0-9]{0,5})$ && $2 -ge $3 ]] || fail "$1 must be a whole number from $3, not '$2'."
 }
 
+add_extra() {
+  [[ $1 =~ ^[a-z][a-z0-9-]*(,[a-z][a-z0-9-]*)*$ ]] || fail "--extra takes the name of an extra, such as wandb, not '$1'."
+  extras=$extras,$1
+}
+
+# A value may be a secret, so it is never printed, nor given to another program as an argument.
+add_variable() {
+  [[ $1 =~ ^[A-Za-z_][A-Za-z0-9_]*(=|$) ]] || fail "--env takes NAME or NAME=VALUE, such as --env HF_TOKEN."
+  if [[ $1 == *=* ]]; then
+    variables+=("$1")
+  else
+    printenv "$1" >/dev/null || fail "--env names a variable that is not exported here. Give its name, without a \$."
+    variables+=("$1=${!1}")
+  fi
+}
+
+variable_names() {
+  local variable names=''
+  for variable in ${variables[@]+"${variables[@]}"}; do names=$names,${variable%%=*}; done
+  printf '%s\n' "${names#,}"
+}
+
+# As `act`, with the variables of --env.
+act_with_variables() {
+  if ((${#variables[@]})); then
+    if $dry_run; then echo "# with $(variable_names) in the environment:"; else export "${variables[@]}"; fi
+  fi
+  act "$@"
+}
+
+shared_or_own_option() {
+  case $1 in
+    --extra) add_extra "$2" ;;
+    --env) add_variable "$2" ;;
+    *) option "$@" ;;
+  esac
+}
+
 # Hand each word before `--` to the launcher's `option NAME [VALUE]`, and leave those after it in `words`.
 # The options listed in the first argument take a value, after a space or an equals sign.
 parse() {
-  local valued=" $1 "
+  local valued=" $1 --extra --env "
   shift
   words=()
   while (($#)); do
@@ -63,10 +103,10 @@ parse() {
         if [[ $1 != --* || $valued != *" ${1%%=*} "* ]]; then
           option "$1" || fail "Cannot make sense of '$1'. jaxntp's own arguments go after --. See --help."
         elif [[ $1 == *=* ]]; then
-          option "${1%%=*}" "${1#*=}"
+          shared_or_own_option "${1%%=*}" "${1#*=}"
         else
           [[ $# -ge 2 && $2 != --* ]] || fail "$1 needs a value. See --help."
-          option "$1" "$2"
+          shared_or_own_option "$1" "$2"
           shift
         fi
         ;;
@@ -96,14 +136,29 @@ resolve_source() {
   esac
 }
 
+# pip and uv only warn of an extra that does not exist. Those of a git URL cannot be known here.
+require_extras() {
+  local extra known
+  [[ -d $1 ]] || return 0
+  known=$(sed -n '/^\[options.extras_require\]/,/^\[/s/^\([a-z0-9-]*\) *=.*/\1/p' "$1/setup.cfg" | tr '\n' ' ')
+  for extra in ${extras//,/ }; do
+    [[ " $known" == *" $extra "* ]] || fail "jaxntp has no extra '$extra'. It has: ${known% }."
+  done
+}
+
 # Make the environment $1 from the source $2 with JAX's build for CUDA $3, unless that has been done.
 install_for_cuda() {
-  local venv=$1 source=$2 python=${PYTHON:-python3} extra other stamp
   case $3 in
-    12) extra=cuda12 other=13 ;;
-    13) extra=cuda other=12 ;;
+    12) make_environment "$1" "$2" "cuda12$extras" 13 ;;
+    13) make_environment "$1" "$2" "cuda$extras" 12 ;;
     *) fail "--cuda must be 12 or 13, not '$3'." ;;
   esac
+}
+
+# Make the environment $1 from the source $2 with the extras $3, and without JAX's plugin for CUDA $4 if that is given.
+make_environment() {
+  local venv=$1 source=$2 extra=$3 other=${4-none} python=${PYTHON:-python3} stamp
+  require_extras "$source"
   stamp=$venv/.installed-$(printf '%s' "$source${extra#cuda}" | cksum | tr -d ' ')
   [[ -e $stamp && ! $source/setup.cfg -nt $stamp ]] && return 0
   $dry_run || "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||

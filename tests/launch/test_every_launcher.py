@@ -1,5 +1,6 @@
 import argparse
 import importlib
+import secrets
 import shlex
 import subprocess
 import sys
@@ -73,6 +74,44 @@ def test_the_example_in_the_help_is_accepted(sandbox, script):
     assert example[-1] in result.stdout
 
 
+def test_the_manuals_examples_are_accepted(sandbox):
+    manual = (ROOT / "docs/hardware.md").read_text().replace("\\\n", "")
+    examples = [shlex.split(line.removeprefix("launch/")) for line in manual.splitlines() if line.startswith("launch/")]
+    assert {script for script, *_ in examples} == OPTIONS.keys()
+    for script, *words in examples:
+        port = ["--port=1234"] * (script == "local.sh")
+        result = sandbox.run(script, "--dry-run", *port, *words, WANDB_API_KEY="a", HF_TOKEN="b")
+        assert result.returncode == 0, result.stderr
+
+
+@each_launcher
+def test_extras_are_installed_beside_the_accelerators_own(sandbox, script):
+    venv = ["--venv", "a venv"] * (script == "local.sh")
+    assert sandbox.run(script, *OPTIONS[script], *venv, "--", "eval").returncode == 0
+    result = sandbox.run(script, *OPTIONS[script], *venv, "--extra", "wandb", "--extra=datasets", "--", "eval")
+    assert result.returncode == 0, result.stderr
+    own = {"tpu.sh": "tpu,", "local.sh": ""}.get(script, "cuda,")
+    assert f"[{own}wandb,datasets]" in sandbox.calls("uv" if script == "tpu.sh" else "pip")[-1][-1]
+
+
+@each_launcher
+def test_variables_reach_jaxntp_unchanged_and_a_secret_is_left_nowhere(sandbox, script):
+    secret = secrets.token_hex()
+    values = {f"USERS_{index}": secret + word for index, word in enumerate(sandbox.awkward)}
+    options = [*OPTIONS[script], *(f"--env={name}" for name in values), "--env", "USERS_MODE=a=b c"]
+    options += ["--keep"] * (script == "tpu.sh") + ["--export=NONE"] * (script == "slurm.sh")
+    shown = " ".join(f'"${name}"' for name in [*values, "USERS_MODE"])
+    does = f'record variables {shown}; record processes "$(ancestors)"'
+    dry = sandbox.run(script, *options, "--dry-run", "--", "eval", **values)
+    result = sandbox.run(script, *options, "--", "eval", JAXNTP_DOES=does, **values)
+    assert (dry.returncode, result.returncode) == (0, 0), result.stderr
+    assert sandbox.calls("variables") == [[*values.values(), "a=b c"]] * len(sandbox.calls("jaxntp")) != []
+    assert "USERS_0" in dry.stdout and secret not in dry.stdout + dry.stderr + result.stdout + result.stderr
+    # The files include the job script, the workers' disks, and the arguments of every stand-in and process.
+    files = [file for file in sandbox.folder.rglob("*") if file.is_file() and not file.name.startswith("variables.")]
+    assert [file for file in files if secret.encode() in file.read_bytes()] == []
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -98,7 +137,15 @@ def test_the_example_in_the_help_is_accepted(sandbox, script):
         ("tpu.sh create pod", "--zone"),
         ("tpu.sh create pod --zone z --type h100-8", "not h100-8"),
         ("tpu.sh run pod --zone z --type v4-8 -- train --out runs/a", "gs://BUCKET/RUN"),
-        ("tpu.sh run pod --zone z -- train data.train=gs://b/c --out gs://b/r", "--copy gs://"),
+        ("tpu.sh install pod --zone z --env A=b", "Only 'run'"),
+        ("tpu.sh install pod --zone z --extra wand", "no extra 'wand'"),
+        ("local.sh --port 1 --extra wand -- train", "no extra 'wand'"),
+        ("slurm.sh --extra 'a];$(touch hit)' -- train", "such as wandb"),
+        ("slurm.sh --env ABSENT -- train", "not exported"),
+        ("slurm.sh --env 'a[$(touch hit)]=1' -- train", "NAME or NAME=VALUE"),
+        ("slurm.sh --time=15 --signal=TERM@900 -- train", "1020 seconds or more"),
+        ("slurm.sh --time=2 --signal=TERM -- train", "180 seconds or more"),
+        ("slurm.sh '--signal=TERM@a[$(touch hit)]' -- train", "like TERM@900"),
         ("tpu.sh install pod --zone z --copy absent.yaml", "no 'absent.yaml'"),
         ("tpu.sh delete pod --zone z -- train", "Only 'run'"),
     ],

@@ -58,6 +58,18 @@ def test_every_worker_downloads_its_own_copy_from_a_bucket(sandbox):
     assert downloads == [["gs://bucket/my corpus", "files/"]] * 2
 
 
+@pytest.mark.parametrize("words", [["--data", "gs://b/c"], ["--test-data=gs://b/c"], ["data.train=gs://b/*.jsonl"]])
+def test_data_in_a_bucket_is_left_for_jaxntp_to_read(sandbox, words):
+    assert sandbox.run("tpu.sh", "run", *POD, *TRAIN, *words).returncode == 0
+    assert [call[-len(words) :] for call in sandbox.calls("jaxntp")] == [words] * 2
+
+
+def test_variables_reach_the_command_again_on_a_slice_that_replaces_another(sandbox):
+    does = 'record token "$HF_TOKEN"; ' + then("SUSPENDED SERVICE", 1)
+    assert sandbox.run("tpu.sh", "run", *POD, "--env=HF_TOKEN=abc", *TRAIN, JAXNTP_DOES=does).returncode == 0
+    assert sandbox.calls("token") == [["abc"]] * 4
+
+
 def test_more_than_the_boot_disk_holds_is_refused_before_queueing(sandbox):
     (sandbox.folder / "corpus").mkdir()
     with (sandbox.folder / "corpus/tokens.bin").open("wb") as sparse:
