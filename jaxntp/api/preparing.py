@@ -10,6 +10,7 @@ from jaxntp.api import calling
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.model import DEFAULT_VOCAB_SIZE
+from jaxntp.data.dataset_splits import sources_by_split
 from jaxntp.data.places import located
 
 _MOST_SHARES = 2**20
@@ -32,6 +33,7 @@ def prepare(
     Gives `{documents, tokens, fingerprint, ...}`, with truncation and padding at rows of `seq_len`. Without a
     `tokenizer`, one of `vocab_size` tokens is trained. `reader` is as for `evaluate`.
     With `share=(i, n)`, only the i-th of n shares of the files is prepared, from 0. `join` then completes `out`.
+    A dataset's own validation and test files are kept apart, and described under `held_out`.
     """
     listed = calling.sources(sources)
     require(bool(listed), "There is nothing to prepare. Give a file, a folder, a glob, or an hf: or tfds: name.")
@@ -49,11 +51,17 @@ def prepare(
     config = calling.with_reader(DataConfig(), reader, seq_len=seq_len)
     with calling.calling(progress):
         chosen = int(vocab_size or DEFAULT_VOCAB_SIZE) if tokenizer is None else data.load_tokenizer(tokenizer)
+        splits, folder = sources_by_split(listed, config), located(out)
+        train = splits.pop("train")
         if isinstance(chosen, data.Tokenizer) and share is not None:
-            return data.prepare_share(listed, located(out), config, chosen, *map(int, share))
+            return data.prepare_share(train, folder, config, chosen, *map(int, share))
         if isinstance(chosen, data.Tokenizer) and join:
-            store = data.join_shares(listed, located(out), config, chosen)
+            store = data.join_shares(train, folder, config, chosen)
         else:
-            store = data.prepare(listed, located(out), config, chosen)
-        kept = {key: store.manifest[key] for key in ("fingerprint", "tokenizer", "left_out")}
+            store = data.prepare(train, folder, config, chosen)
+        held_out = {
+            name: data.describe_documents(data.prepare(splits[name], folder / name, config, store.tokenizer).documents)
+            for name in sorted(splits, reverse=True)
+        }
+        kept = {key: store.manifest[key] for key in ("fingerprint", "tokenizer", "left_out")} | {"held_out": held_out}
         return data.describe_documents(store.documents) | kept | data.describe_packings(store.documents, config.seq_len)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a file, folder or glob, here or in gs://; or hf: or tfds:NAME[/CONFIG][:SPLIT]",
+        help="a file, folder or glob of text or token shards, here or in gs://; or hf: or tfds:NAME[/CONFIG][:SPLIT]",
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder, or a gs:// path")
     tokenizer = parser.add_mutually_exclusive_group()
@@ -68,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
         return
     lines = [
         *documents_lines(args.out, made),
+        *(line for name, each in made["held_out"].items() for line in documents_lines(f"{args.out}:{name}", each)),
         f"tokenizer: {made['tokenizer']['kind']}, {made['tokenizer']['vocab_size']:,} tokens",
         *(rows_line(made[packing], packing) for packing in typing.get_args(Packing)),
         f"fingerprint: {made['fingerprint']}",

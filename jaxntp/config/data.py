@@ -45,7 +45,7 @@ class DataConfig:
     fraction: float = 1.0
     """The share of the training documents to use. Smaller shares are subsets of larger ones."""
     max_documents: int | None = None
-    """At most this many documents in each split, taken before `fraction`. Unset: all."""
+    """At most this many documents in each split, taken before `fraction`. Reading stops once there are enough."""
     packing: Packing = "pack"
     """`pack` fills rows with documents that cannot see each other; `truncate` keeps the start of one document a row."""
     test_share: float = 0.07
@@ -72,6 +72,17 @@ class DataConfig:
     @property
     def training_sources(self) -> tuple[str, ...]:
         return self.train or tuple(source for name in sorted(self.mixture) for source in self.mixture[name].sources)
+
+    @property
+    def read_limit(self) -> int | None:
+        """How many documents a run reads from the start of a source, so that each split gets `max_documents`.
+
+        The number is fixed before any text is seen, so stopping favours no split. Its margin is 4 standard deviations.
+        """
+        if self.max_documents is None:
+            return None
+        smallest_share = 0.9 if self.test else min(self.test_share, 0.45)  # up to 0.05 may go to the tokenizer
+        return math.ceil((self.max_documents + 4 * math.sqrt(self.max_documents) + 4) / smallest_share)
 
     def _check_named_sources(self) -> None:
         require(not (self.train and self.mixture), "Both data.train and data.mixture give the text. Leave one out.")
@@ -108,7 +119,11 @@ class DataConfig:
             ) from None
 
 
-class FirstReading(DataConfig):
+class BeforeShards(DataConfig):
+    """Reads `.bin` files as plain text, for the runs that were made before token shards were known."""
+
+
+class FirstReading(BeforeShards):
     """Reads files as format version 1 first did, by their last extension alone, for the runs that were made so."""
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from jaxntp.data.batches import training_batches
 from jaxntp.data.corpus import TOKENS_FOLDER, Corpus, absolute_sources, open_corpus
+from jaxntp.data.dataset_splits import token_shards, with_own_splits
 from jaxntp.data.mixing import Mixture
 from jaxntp.data.near_copies import have_near_copies
 from jaxntp.data.rows import Rows, scoring_rows, stream_rows, training_rows
@@ -45,10 +46,12 @@ __all__ = [
     "reopen_corpus",
     "scoring_rows",
     "stream_rows",
+    "token_shards",
     "trained_documents",
     "trained_on",
     "trained_on_files",
     "training_batches",
     "training_rows",
     "unigram_loss",
+    "with_own_splits",
 ]

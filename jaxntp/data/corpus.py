@@ -13,10 +13,12 @@ from typing import Any
 from etils import epath
 
 from jaxntp.config.data import DataConfig, reader_settings
+from jaxntp.data.dataset_splits import token_shards, with_own_splits
 from jaxntp.data.digests import digest_of
 from jaxntp.data.readers.finding import absolute
 from jaxntp.data.readers.sources import STANDARD_LIBRARY
 from jaxntp.data.readers.strings import Strings, spooled
+from jaxntp.data.readers.token_shards import no_tokenizer
 from jaxntp.data.splits import split
 from jaxntp.data.statistics import describe_documents, describe_packings
 from jaxntp.data.store.cache import copy_store
@@ -101,7 +103,17 @@ class Corpus:
         write_file(folder / RECORD_FILE, json.dumps(self.record(), indent=2).encode() + b"\n")
 
 
-_STORE_KEYS = ("fingerprint", "text_fingerprint", "documents", "tokens", "left_out", "files_digest", "reader", "parts")
+_STORE_KEYS = (
+    "fingerprint",
+    "text_fingerprint",
+    "documents",
+    "tokens",
+    "left_out",
+    "files_digest",
+    "reader",
+    "read_limit",
+    "parts",
+)
 
 
 def text_name(sources: Sequence[str], from_strings: bool) -> str:
@@ -151,14 +163,25 @@ def open_corpus(
     check_vocabulary(vocab_size)
     if tokenizer is None and config.tokenizer is not None:
         tokenizer = load_tokenizer(config.tokenizer)
+    config = with_own_splits(config)
+    if tokenizer is None:
+        _require_no_shards_to_score(config)
     with training_text(config, documents) as text:
-        asked = tokenizer or vocab_size
-        store = open_pool(config, asked) if config.mixture else open_store(text, config, asked)
+        asked, limit = tokenizer or vocab_size, config.read_limit
+        store = open_pool(config, asked, limit) if config.mixture else open_store(text, config, asked, limit)
     # A bare copy of a tokenizer that was trained here still must not be given its own documents to train on.
     if tokenizer is None or (tokenizer.fit is None and prepared_store(config.train)):
         tokenizer = store.tokenizer
     if config.mixture and tokenizer.fit is None:
         stores = filter(None, (prepared_store(part.sources) for part in config.mixture.values()))
         tokenizer = next((each.tokenizer for each in stores if each.tokenizer.fit), tokenizer)
-    test_store = open_store(config.test, config, tokenizer) if config.test else None
+    test_store = open_store(config.test, config, tokenizer, limit) if config.test else None
     return Corpus(config, tokenizer, store, test_store, from_strings=documents is not None)
+
+
+def _require_no_shards_to_score(config: DataConfig) -> None:
+    """No shard was made with a tokenizer that has yet to be trained."""
+    if not any(prepared_store([source]) for source in config.training_sources):
+        for sources in (config.test, *config.validation.values()):
+            if shards := token_shards(sources, config):
+                raise no_tokenizer(shards[0])

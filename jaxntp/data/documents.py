@@ -6,6 +6,8 @@ import enum
 import hashlib
 from typing import NamedTuple
 
+import numpy as np
+
 HASHES = 2**64
 """Content hashes are uniform below this."""
 
@@ -29,9 +31,11 @@ class Document(NamedTuple):
     text: str
     content_hash: int
     cut: Cut
+    ids: np.ndarray | None = None
+    """The text's tokens, without markers, if its source holds them."""
 
 
-def make_document(text: str, cut: Cut) -> Document | None:
+def make_document(text: str, cut: Cut, ids: np.ndarray | None = None) -> Document | None:
     """None if there is no text.
 
     A plain file cannot tell its line ends from its content, so line ends are made alike in every format. The hash
@@ -43,7 +47,7 @@ def make_document(text: str, cut: Cut) -> Document | None:
     bare = without_markers(text)
     if not bare or bare.isspace():
         return None
-    return Document(text, int.from_bytes(hashlib.sha256(bare.encode()).digest()[:8]), cut)
+    return Document(text, int.from_bytes(hashlib.sha256(bare.encode()).digest()[:8]), cut, ids)
 
 
 def without_markers(text: str, begins: tuple[str, ...] = _BEGINS, ends: tuple[str, ...] = _ENDS) -> str:

@@ -44,11 +44,17 @@ def matches(source: str) -> list[Place]:
     """The file or folder of that name, or else those that it matches as a glob."""
     place = located(source)
     if not in_bucket(place):
-        found = [source and place] if place.exists() else glob.glob(os.fspath(place), recursive=True)  # noqa: PTH207
+        found = [source and place] if place.exists() else glob.glob(_pattern(Path(place)), recursive=True)  # noqa: PTH207
         return sorted(Path(name) for name in found if name)
     if place.exists():
         return [place]
     return [epath.Path(f"gs://{name}") for name in sorted(_client().glob(source))]
+
+
+def _pattern(path: Path) -> str:
+    """Brackets in the name of a folder that exists are no pattern."""
+    folder = next((parent for parent in path.parents if parent.is_dir()), Path())
+    return os.fspath(Path(glob.escape(os.fspath(folder))) / path.relative_to(folder))
 
 
 def objects_under(folder: Place) -> dict[Place, Stamp]:

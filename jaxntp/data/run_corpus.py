@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from jaxntp.config.data import DataConfig, FirstReading
+from jaxntp.config.data import BeforeShards, DataConfig, FirstReading
 from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, text_name, training_text
+from jaxntp.data.dataset_splits import moved_to
 from jaxntp.data.digests import digest_of
-from jaxntp.data.readers.finding import MissingSource
+from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.splits import split
 from jaxntp.data.store.cache import cache_entry, fetched, store_key
@@ -45,7 +46,7 @@ def reopen_corpus(
     record, tokenizer = read_versioned(run / RECORD_FILE), load_tokenizer(run)
     if tokenizer.fingerprint != record["tokenizer"]["fingerprint"]:
         raise UserError(f"The tokenizer in {run} is not the one that the run was trained with. Restore it from a copy.")
-    config = dataclasses.replace(config, train=tuple(sources), mixture={}) if sources else config
+    config = moved_to(config, sources) if sources else config
     with training_text(config, documents) as text:
         train = _found_store(run, record, "train", text or config.training_sources, config, tokenizer)
     test = None
@@ -76,11 +77,12 @@ def _found_store(
         f"{wanted['fingerprint'][:12]} that were in {text_name(recorded, from_strings)}."
     )
     config, pooled = _as_first_read(config, record, name), name == "train" and bool(config.mixture)
+    limit = wanted.get("read_limit")
     try:
         if pooled:
-            store = open_pool(config, tokenizer)
+            store = open_pool(config, tokenizer, limit)
         else:
-            store = open_store(places, config, tokenizer) if places else _kept_store(run, wanted, tokenizer)
+            store = open_store(places, config, tokenizer, limit) if places else _kept_store(run, wanted, tokenizer)
     except MissingSource as error:
         unmoved = not isinstance(places, Strings) and list(places) == recorded
         if unmoved and (at_hand := _store_at_hand(record, name, tokenizer)):
@@ -106,7 +108,9 @@ def _as_first_read(config: DataConfig, record: dict[str, Any], name: str) -> Dat
     reader = record["stores"][name].get("reader", record["reader"])
     unchanged = [key for key in reader if getattr(config, key) == record["reader"].get(key, "auto")]
     config = dataclasses.replace(config, **{key: reader[key] for key in unchanged})
-    return config if "quoting" in reader else FirstReading.of(config)
+    if "quoting" not in reader:
+        return FirstReading.of(config)
+    return config if "read_limit" in record["stores"][name] else BeforeShards(**vars(config))
 
 
 def _kept_store(run: epath.Path, wanted: dict[str, Any], tokenizer: Tokenizer) -> Store:

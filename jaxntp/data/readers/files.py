@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import IO, Any
 
-from jaxntp.config.data import DataConfig, FirstReading
+from jaxntp.config.data import BeforeShards, DataConfig, FirstReading
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.places import Place, Stamp, in_bucket, stamp
 from jaxntp.data.readers import columns, json_files, tables
@@ -58,16 +58,17 @@ class File:
     def __init__(self, path: Place, config: DataConfig, known: Stamp | None = None) -> None:
         self._stamp = known or stamp(path)
         self.path, self.name, self.size = path, os.fspath(path), self._stamp.size
-        self._compression = path.suffix.lower() if path.suffix.lower() in _DECOMPRESSORS else None
-        name = (path.stem if self._compression else path.name).lower()
+        self.compression = path.suffix.lower() if path.suffix.lower() in _DECOMPRESSORS else None
+        name = (path.stem if self.compression else path.name).lower()
         self._extension = PurePath(name).suffix
         if not isinstance(config, FirstReading) and (bare := PurePath(_SHARD_NUMBER.sub("", name)).suffix) in _FORMATS:
             self._extension = bare
         self.format = _FORMATS.get(self._extension)
-        """None if the extension names none; the file is then plain text."""
+        """None if the extension names none; the file is then plain text, or a token shard."""
+        self.is_shard = self._extension == ".bin" and config.format == "auto" and not isinstance(config, BeforeShards)
 
     def digest(self) -> str:
-        return digest_of([self._compression, self._extension, file_digest(self.path, self._stamp)])
+        return digest_of([self.compression, self._extension, file_digest(self.path, self._stamp)])
 
     def records(self, config: DataConfig, few: bool, report: Callable[[int], None]) -> Iterator[Record]:
         """`report` is told now and then how many of the file's bytes have been read."""
@@ -76,12 +77,15 @@ class File:
 
             def opened() -> IO[bytes]:
                 raws.append(held.enter_context(self.path.open("rb")))
-                return held.enter_context(self._content(raws[-1], config))
+                return held.enter_context(self.content(raws[-1], config))
 
             for count, record in enumerate(self._records(opened, config, few)):
                 yield record
                 if count % 64 == 0 and not raws[-1].closed:
                     report(raws[-1].tell())
+        self.require_unchanged()
+
+    def require_unchanged(self) -> None:
         now, compared = stamp(self.path), None if in_bucket(self.path) else 2  # a new owner or link changes no text
         if (now.size, now.version[:compared]) != (self.size, self._stamp.version[:compared]):
             raise UserError(f"{self.name} changed while it was being read. Try again once it is complete.")
@@ -92,14 +96,14 @@ class File:
 
     def stream(self, config: DataConfig) -> Iterator[str]:
         """A plain text file's whole text, in parts."""
-        with self.path.open("rb") as raw, self._content(raw, config) as content:
+        with self.path.open("rb") as raw, self.content(raw, config) as content:
             yield from text_stream(TextFile(content, self.name, config.encoding), skip_bad=config.skip_bad)
 
-    def _content(self, raw: IO[bytes], config: DataConfig) -> IO[bytes]:
+    def content(self, raw: IO[bytes], config: DataConfig) -> IO[bytes]:
         if not isinstance(config, FirstReading):
             self._require_as_named(raw.read(64), config)
             raw.seek(0)
-        return _DECOMPRESSORS[self._compression](raw) if self._compression else raw
+        return _DECOMPRESSORS[self.compression](raw) if self.compression else raw
 
     def _require_as_named(self, head: bytes, config: DataConfig) -> None:
         if re.match(_LFS_POINTER, head):
@@ -108,7 +112,7 @@ class File:
             if not re.match(signature, head):
                 continue
             if ending in _DECOMPRESSORS:
-                named = _DECOMPRESSORS.get(self._compression or "") is _DECOMPRESSORS[ending]
+                named = _DECOMPRESSORS.get(self.compression or "") is _DECOMPRESSORS[ending]
             else:
                 named = kind.lower() == (self.format if config.format == "auto" else config.format)
             if not named:

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import glob
 import json
 import logging
 import os
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from jaxntp.config.checks import require
 from jaxntp.config.data import DataConfig
 from jaxntp.data import places
 from jaxntp.data.places import Place
 from jaxntp.data.readers import hf_datasets, tfds
 from jaxntp.data.readers.files import File
+from jaxntp.data.readers.own_splits import ALL, HELD_OUT, splits_by_name
+from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.store.format import holds_store
 from jaxntp.errors import UserError
 
 _log = logging.getLogger(__name__)
 
-Part: TypeAlias = File | tfds.Dataset | hf_datasets.Dataset
+Part: TypeAlias = File | tfds.Dataset | hf_datasets.Dataset | hf_datasets.Streamed
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _NOT_IN_STDLIB = {
     *("site-packages", "dist-packages", "test", "tests", "idle_test"),
@@ -30,8 +34,16 @@ _NOT_IN_STDLIB = {
 }
 
 
-class MissingSource(UserError):
-    """Nothing is there, as opposed to something that cannot be read."""
+def selection(source: str) -> tuple[str, str | None]:
+    """The path and the split that `PATH:SPLIT` names. Any other source is all path."""
+    path, _, split = source.rpartition(":")
+    if not path or split not in ("train", *HELD_OUT, ALL) or is_dataset(source) or places.located(source).exists():
+        return source, None
+    return path, split
+
+
+def is_dataset(source: str) -> bool:
+    return source.startswith((tfds.PREFIX, hf_datasets.PREFIX)) and not places.in_bucket(source)
 
 
 def absolute(source: str) -> str:
@@ -39,18 +51,20 @@ def absolute(source: str) -> str:
         return source
     if source.startswith(hf_datasets.PREFIX):
         return hf_datasets.absolute(source)
+    if (selected := selection(source))[1]:
+        return f"{absolute(selected[0])}:{selected[1]}"
     path = Path(source).expanduser()
     if not path.exists() and not path.is_absolute() and glob.has_magic(source):
         return os.path.normpath(Path(glob.escape(os.fspath(Path.cwd()))) / path)
     return os.fspath(path.absolute() if ".." not in path.parts else path.resolve())
 
 
-def find_parts(sources: Sequence[str], config: DataConfig) -> list[Part]:
-    """A file that two sources name is read once."""
+def find_parts(sources: Sequence[str], config: DataConfig, *, streaming: bool = False) -> list[Part]:
+    """A file that two sources name is read once. With `streaming`, hub datasets are fetched only as they are read."""
     parts: dict[object, Part] = {}
     given_by = collections.defaultdict(set)
     for index, source in enumerate(sources):
-        for key, part in _of_source(source, config):
+        for key, part in _of_source(source, config, streaming):
             parts.setdefault(key, part)
             given_by[key].add(index)
     if not parts:
@@ -61,15 +75,48 @@ def find_parts(sources: Sequence[str], config: DataConfig) -> list[Part]:
     return list(parts.values())
 
 
-def _of_source(source: str, config: DataConfig) -> Iterator[tuple[object, Part]]:
+def _of_source(source: str, config: DataConfig, streaming: bool) -> Iterator[tuple[object, Part]]:
     """Each with what identifies it."""
-    for library in (tfds, hf_datasets):
-        if source.startswith(library.PREFIX) and not places.in_bucket(source):
-            yield absolute(source).removesuffix(":train"), library.Dataset(source)
-            return
-    for path in _matches(source):
-        for file in _folder_files(path, config) if path.is_dir() else [File(path, config)]:
-            yield file.name if places.in_bucket(path) else file.path.resolve(), file
+    if not is_dataset(source):
+        for file in source_files(source, config):
+            yield file.name if places.in_bucket(file.path) else file.path.resolve(), file
+    elif streaming and hf_datasets.Streamed.can_read(source):
+        yield absolute(source).removesuffix(":train"), hf_datasets.Streamed(source)
+    else:
+        library = tfds if source.startswith(tfds.PREFIX) else hf_datasets
+        yield absolute(source).removesuffix(":train"), library.Dataset(source)
+
+
+def source_files(source: str, config: DataConfig) -> list[File]:
+    """Of a file, a folder or a glob: all, or those of the split that it names."""
+    path, split = selection(source)
+    if split not in (None, ALL) and (splits := files_by_split(path, config)):
+        require(split in splits, f"{path} has no {split} files. Its splits are {', '.join(filter(None, splits))}.")
+        return splits[split]
+    require(split not in HELD_OUT, f"{path} has no files of its own for training and for {split}. Leave out :{split}.")
+    return [file for each in _matches(path) for file in _files_at(each, config, _log.warning)]
+
+
+def files_by_split(source: str, config: DataConfig) -> dict[str | None, list[File]]:
+    """The files of a folder or glob, if their names give it splits. Those that belong to no split are under None."""
+    paths = _matches(source)
+    if len(paths) == 1 and (paths[0] / "dataset_dict.json").exists():
+        paths = [paths[0] / name for name in _saved_splits(paths[0])]
+    files = [file for path in paths for file in _files_at(path, config, _log.debug, with_shards=True)]
+    files = [file for file in files if not _is_readme(file)]
+    shards = [file for file in files if file.is_shard]
+    # Beside their shards, llm.c and nanoGPT leave the text that these were made from.
+    for candidates in (shards, [file for file in files if not file.is_shard]):
+        if splits := splits_by_name([file.name for file in candidates]):
+            found = collections.defaultdict(list)
+            for file, split in zip(candidates, splits, strict=True):
+                found[split].append(file)
+            return dict(found)
+    return {}
+
+
+def _files_at(path: Place, config: DataConfig, warn: Callable[..., None], *, with_shards: bool = False) -> list[File]:
+    return _folder_files(path, config, warn, with_shards) if path.is_dir() else [File(path, config)]
 
 
 def _matches(source: str) -> list[Place]:
@@ -91,8 +138,15 @@ def _describes(file: Place) -> bool:
     return file.name in _DESCRIPTIONS or (file.name == "state.json" and (file.parent / _DESCRIPTIONS[0]).exists())
 
 
-def _folder_files(folder: Place, config: DataConfig) -> list[File]:
-    """Those with a known extension, or all if none has one. A dataset's README is not part of it."""
+def _is_readme(file: File) -> bool:
+    return file.path.name.lower().startswith(("readme", "license"))
+
+
+def _folder_files(folder: Place, config: DataConfig, warn: Callable[..., None], with_shards: bool) -> list[File]:
+    """Those with a known extension, or all if none has one. A dataset's README is not part of it.
+
+    Token shards count only where there is no text, unless `with_shards`.
+    """
     if saved := _saved_dataset(folder):
         return [File(path, config) for path in saved]
     if places.in_bucket(folder):
@@ -102,22 +156,40 @@ def _folder_files(folder: Place, config: DataConfig) -> list[File]:
     files = [file for file in found if not _describes(file.path)]
     known = [file for file in files if file.format and config.format in ("auto", "text", file.format)]
     if any(file.format != "text" for file in known):
-        known = [file for file in known if not file.path.name.lower().startswith(("readme", "license"))]
+        known = [file for file in known if not _is_readme(file)]
+    shards = [file for file in files if file.is_shard]
+    if shards and (with_shards or all(map(_is_readme, known))):
+        known = [file for file in known if not _is_readme(file)] + shards
+    elif with_shards and all(map(_is_readme, known)):
+        return files
     if config.format == "text" or len(known) in (0, len(files)):
         return files
     others = sorted({file.name for file in files} - {file.name for file in known})
-    _log.warning(
+    warn(
         "left out %d of the %d files in %s, such as %s. Name them with a glob to have them read.",
         *(len(others), len(files), folder, Path(others[0]).name),
     )
     return known
 
 
+@contextlib.contextmanager
+def _reading_saved(folder: Place) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"The saved dataset in {folder} is damaged ({error!r}). Save it again.") from None
+
+
+def _saved_splits(folder: Place) -> list[str]:
+    with _reading_saved(folder):
+        return list(json.loads((folder / "dataset_dict.json").read_bytes())["splits"])
+
+
 def _saved_dataset(folder: Place) -> list[Place] | None:
     """The files that `save_to_disk` lists. The library's own caches may lie beside them."""
-    try:
+    with _reading_saved(folder):
         if (folder / "dataset_dict.json").exists():
-            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            splits = _saved_splits(folder)
             if "train" not in splits and len(splits) > 1:
                 raise UserError(f"{folder} has no split `train`. Name one of its folders: {', '.join(splits)}.")
             chosen = "train" if "train" in splits else splits[0]
@@ -126,8 +198,6 @@ def _saved_dataset(folder: Place) -> list[Place] | None:
         if not (folder / "state.json").exists() or not _describes(folder / "state.json"):
             return None
         return [folder / each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]]
-    except (ValueError, LookupError, TypeError) as error:
-        raise UserError(f"The saved dataset in {folder} is damaged ({error!r}). Save it again.") from None
 
 
 def _files(folder: Path) -> Iterator[Place]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxntp.config.data import DataConfig
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.readers.columns import batch_records
-from jaxntp.data.readers.records import Record
+from jaxntp.data.readers.records import MissingSource, Record
 from jaxntp.data.writes import NO_ROOM, failed_write
 from jaxntp.errors import UserError
 from jaxntp.root_logger import root_logger_kept
@@ -21,6 +22,7 @@ from jaxntp.root_logger import root_logger_kept
 _log = logging.getLogger(__name__)
 
 PREFIX = "hf:"
+_STREAMABLE = re.compile(rf"{PREFIX}([^:]*)(?::(\w*)(?:\[(\d*):(\d*)\])?)?")
 
 
 def absolute(source: str) -> str:
@@ -61,7 +63,7 @@ class Dataset:
         name, _, split = source.removeprefix(PREFIX).partition(":")
         self._split = split or "train"
         with _explained(source), root_logger_kept():
-            self._dataset = _loaded(_readings(name), self._split)
+            self._dataset = _loaded(_readings(name), self._split, streaming=False)
         self._files = [Path(file["filename"]) for file in self._dataset.cache_files]
         self.size = max(self._dataset.data.nbytes, 1)
 
@@ -76,7 +78,39 @@ class Dataset:
                 report(self.size * number // len(self._dataset))
 
 
-def _loaded(readings: list[tuple[str, str | None]], split: str) -> Any:
+class Streamed:
+    """One split, or a range of its rows, of which no more is downloaded than is read."""
+
+    size = 1
+
+    def __init__(self, source: str) -> None:
+        self.name = source
+
+    @staticmethod
+    def can_read(source: str) -> bool:
+        """Not a sum of splits or a percentage of one."""
+        return bool(_STREAMABLE.fullmatch(source))
+
+    def digest(self) -> str:
+        raise NotImplementedError("A streamed dataset is known by the documents that were read from it.")
+
+    def records(self, config: DataConfig, few: bool, report: Callable[[int], None]) -> Iterator[Record]:
+        found = _STREAMABLE.fullmatch(self.name)
+        assert found is not None
+        name, split, *ends = found.groups()
+
+        def batches() -> Generator[Any, None, None]:
+            with _explained(self.name):
+                with root_logger_kept():
+                    dataset = _loaded(_readings(name), split or "train", streaming=True)
+                yield from dataset.with_format("arrow").iter(16)
+
+        with contextlib.closing(batches()) as stream:
+            records = batch_records(stream, self.name, config.field, config.encoding, "Arrow")
+            yield from itertools.islice(records, *(int(end) if end else None for end in ends))
+
+
+def _loaded(readings: list[tuple[str, str | None]], split: str, *, streaming: bool) -> Any:
     import datasets
 
     (name, config), *others = readings
@@ -86,14 +120,26 @@ def _loaded(readings: list[tuple[str, str | None]], split: str) -> Any:
             datasets.disable_progress_bars()
             restore.callback(datasets.enable_progress_bars)
         try:
-            return datasets.load_dataset(name, config, split=split, keep_in_memory=False)
+            if streaming:
+                return datasets.load_dataset(name, config, split=split, streaming=True)
+            cache = _cache_by_content(name, config) if Path(name).is_dir() else None
+            return datasets.load_dataset(name, config, split=split, keep_in_memory=False, cache_dir=cache)
         except datasets.exceptions.DatasetNotFoundError as first:
             if not others or "gated" in str(first):
                 raise
             try:
-                return _loaded(others, split)
+                return _loaded(others, split, streaming=streaming)
             except datasets.exceptions.DatasetNotFoundError:
                 raise first from None
+
+
+def _cache_by_content(folder: str, config: str | None) -> str:
+    """The library knows a local file by its name and modification time, which an edit or a copy may keep."""
+    import datasets
+
+    splits = datasets.load_dataset_builder(folder, config).config.data_files or {}
+    files = [path for names in splits.values() for path in map(Path, names) if path.is_file()]
+    return os.fspath(Path(datasets.config.HF_DATASETS_CACHE, "jaxntp", digest_of(list(map(file_digest, files)))[:32]))
 
 
 @contextlib.contextmanager
@@ -109,7 +155,7 @@ def _explained(source: str) -> Iterator[None]:
         if isinstance(cause, OSError) and cause.errno in NO_ROOM:
             raise failed_write(cause.filename or source, cause, "set HF_HOME") from None
         reason = " ".join(f"{error} {cause if cause is not error else ''}".split())[:600]
-        raise UserError(
+        raise MissingSource(
             f"{source} cannot be read ({reason}). Check it against hf:OWNER/NAME[/CONFIG][:SPLIT]. A private or gated "
             "dataset needs `hf auth login`, and a folder from `save_to_disk` is given without hf:."
         ) from None

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import bisect
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
 
 from jaxntp.config.checks import require
 from jaxntp.config.data import TextUnit
 from jaxntp.data.documents import Cut
-from jaxntp.data.readers.records import RECORD_LIMIT, SKIP_HINT, Bad, CutFile, Record, TextFile, first_surrogate
+from jaxntp.data.readers.records import (
+    RECORD_LIMIT,
+    SKIP_HINT,
+    Bad,
+    CutFile,
+    Record,
+    TextFile,
+    Tokenized,
+    first_surrogate,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -16,6 +28,7 @@ FEW_FILES = 10
 """Fewer whole files than this make no useful split."""
 _SHORT_FILE = 2000
 _STREAM_PART = 2**22
+_WHOLE_TEXT_TOKENS = 2**23
 _SMALLEST_PIECE, _LARGEST_PIECE, _PIECES = 256, 8192, 100
 
 
@@ -74,11 +87,10 @@ def _whole_or_pieces(file: TextFile, unit: TextUnit, few: bool) -> Iterator[Reco
     else:
         if not file.fault(text, 1):
             yield CutFile(text)
-        yield from _pieces(file, text, min(max(length // _PIECES, _SMALLEST_PIECE), _LARGEST_PIECE))
+        yield from _pieces(file, text, _piece_size(length))
 
 
 def _pieces(file: TextFile, text: str, size: int) -> Iterator[Record]:
-    """Of up to `size` characters, ending at a paragraph, else at a line, else at a word."""
     start = len(text) - len(text.lstrip("\n"))
     line = 1 + start
     while True:
@@ -87,11 +99,50 @@ def _pieces(file: TextFile, text: str, size: int) -> Iterator[Record]:
             text, start = (text[start:] + more if more else text[start:].rstrip("\n")), 0
         if start == len(text):
             return
-        end = min(start + size, len(text))
-        if end < len(text):
-            found = (text.rfind(boundary, start + size // 2, end) for boundary in ("\n\n", "\n", " "))
-            end = next((index for index in found if index >= 0), end)
+        end = _piece_end(text, start, size)
         piece = text[start:end]
         if not piece.isspace():
             yield file.fault(piece, line) or (piece, Cut.PIECE)
         start, line = end, line + piece.count("\n")
+
+
+def _piece_size(length: int) -> int:
+    return min(max(length // _PIECES, _SMALLEST_PIECE), _LARGEST_PIECE)
+
+
+def _piece_end(text: str, start: int, size: int) -> int:
+    """A piece has up to `size` characters, and ends at a paragraph, else at a line, else at a word."""
+    if start + size >= len(text):
+        return len(text)
+    found = (text.rfind(boundary, start + size // 2, start + size) for boundary in ("\n\n", "\n", " "))
+    return next((index for index in found if index >= 0), start + size)
+
+
+def token_pieces(blocks: Iterable[np.ndarray], decode: Callable[[np.ndarray], str], unit: TextUnit) -> Iterator[Record]:
+    """One long text that comes as token ids, cut where its plain file would be, or at the token before that."""
+    blocks = iter(blocks)
+
+    def filled(ids: np.ndarray, count: int) -> np.ndarray:
+        while len(ids) < count and (more := next(blocks, None)) is not None:
+            ids = np.concatenate([ids, more])
+        return ids
+
+    ids = filled(np.empty(0, np.uint16), _WHOLE_TEXT_TOKENS)
+    text, is_all = decode(ids), len(ids) < _WHOLE_TEXT_TOKENS
+    length = len(text.strip("\n"))
+    if is_all and (length <= _SHORT_FILE or unit == "file"):
+        yield Tokenized(text, Cut.WHOLE, ids)
+        return
+    if is_all:
+        yield CutFile(text)
+    size, start = _piece_size(length), len(text) - len(text.lstrip("\n"))
+    most = 4 * (start + size + 1)  # a character may take a token for each of its bytes
+    while len(ids := filled(ids, most)):
+        text = decode(ids[:most])
+        kept = text if len(ids) > most else text.rstrip("\n")
+        end = _piece_end(kept, start, size)
+        count = min(len(ids), most)
+        if end < len(kept):
+            count = max(bisect.bisect_right(range(count), end, key=lambda n: len(decode(ids[:n]))) - 1, 1)
+        yield Tokenized(decode(ids[:count]), Cut.PIECE, ids[:count])
+        ids, start = ids[count:], 0

@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from jaxntp.data.documents import Cut
 from jaxntp.errors import UserError
 
@@ -37,7 +39,19 @@ class CutFile(NamedTuple):
     text: str
 
 
-Record = tuple[str, Cut] | Bad | CutFile
+class Tokenized(NamedTuple):
+    """A record that came as token ids, with the text that they decode to."""
+
+    text: str
+    cut: Cut
+    ids: np.ndarray
+
+
+Record = tuple[str, Cut] | Tokenized | Bad | CutFile
+
+
+class MissingSource(UserError):
+    """Nothing is there, as opposed to something that cannot be read."""
 
 
 def too_long(where: str) -> str:
@@ -147,7 +161,7 @@ class TextFile:
                 parts.append(part)
                 size -= len(part)
                 self.line += part.count("\n")
-        except _STREAM_ERRORS as error:
+        except STREAM_ERRORS as error:
             raise self._broken(error) from None
         return "".join(parts)
 
@@ -168,7 +182,7 @@ class TextFile:
                 while len(line) == RECORD_LIMIT + 2 and line[-1] not in "\r\n":
                     line = readline(RECORD_LIMIT + 2)
                 self.line += 1
-        except _STREAM_ERRORS as error:
+        except STREAM_ERRORS as error:
             raise self._broken(error) from None
 
     def fault(self, text: str, line: int) -> Bad | None:
@@ -187,4 +201,4 @@ class TextFile:
         )
 
 
-_STREAM_ERRORS = (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+STREAM_ERRORS = (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError)

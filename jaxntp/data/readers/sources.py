@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,10 +15,15 @@ from jaxntp import progress
 from jaxntp.config.data import DataConfig, reader_settings
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Cut, Document, make_document
+from jaxntp.data.readers.files import File
 from jaxntp.data.readers.finding import Part, absolute, find_parts, standard_library
+from jaxntp.data.readers.hf_datasets import Streamed
 from jaxntp.data.readers.plain_text import FEW_FILES
 from jaxntp.data.readers.records import SKIP_HINT, Bad, CutFile
+from jaxntp.data.readers.spool import DocumentSpool
 from jaxntp.data.readers.strings import Strings
+from jaxntp.data.readers.token_shards import Shard, linked, no_tokenizer
+from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.errors import UserError
 from jaxntp.machine import cores
 
@@ -39,15 +46,26 @@ class LeftOut:
 
 
 class Text:
-    """The documents of some sources; of the standard library if there are none."""
+    """The documents of some sources; of the standard library if there are none.
 
-    def __init__(self, sources: Sequence[str] | Strings, config: DataConfig) -> None:
-        self.parts: Sequence[Part | Strings]
+    Token shards need their `tokenizer`. With a `limit`, only that many documents are read from the sources' start.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str] | Strings,
+        config: DataConfig,
+        tokenizer: Tokenizer | int | None = None,
+        limit: int | None = None,
+    ) -> None:
+        self.parts: Sequence[Part | Shard | Strings]
         self.sources: list[str] = []
+        self._limit = None
         if isinstance(sources, Strings):
             self.name, self.config, self.parts = sources.name, DataConfig(skip_bad=config.skip_bad), [sources]
         elif sources:
-            self.name, self.config, self.parts = ", ".join(sources), config, find_parts(sources, config)
+            self.name, self.config, self._limit = ", ".join(sources), config, limit
+            self.parts = _with_shards(find_parts(sources, config, streaming=limit is not None), tokenizer, config)
             self.sources = [absolute(source) for source in sources]
         else:
             unit = "file" if config.documents == "auto" else config.documents
@@ -75,8 +93,20 @@ class Text:
 
     @property
     def contents(self) -> list[str]:
-        """The files' own digests, sorted."""
-        return sorted(self.part_digests)
+        """The files' own digests, sorted. If only their start is read, the digest of its documents."""
+        return [self._start.digest] if self.read_limit else sorted(self.part_digests)
+
+    @property
+    def read_limit(self) -> int | None:
+        """The limit, unless the text is the same without it."""
+        is_streamed = any(isinstance(part, Streamed) for part in self.parts)
+        return self._limit if self._limit and (is_streamed or self._start.count == self._limit) else None
+
+    @functools.cached_property
+    def _start(self) -> DocumentSpool:
+        advance = progress.counter("reading", self._limit or 0)
+        with contextlib.closing(self._read(lambda position: None, may_be_empty=False)) as documents:
+            return DocumentSpool(itertools.islice(documents, self._limit), advance)
 
     @functools.cached_property
     def part_digests(self) -> list[str]:
@@ -92,11 +122,16 @@ class Text:
         return digests
 
     def documents(self, stage: str, *, may_be_empty: bool = False) -> Iterator[Document]:
+        if self._limit:
+            return self._start.documents(stage)
+        return self._read(lambda position: progress.report(stage, position, self.size), may_be_empty=may_be_empty)
+
+    def _read(self, reached: Callable[[int], None], *, may_be_empty: bool) -> Generator[Document, None, None]:
         self.left_out = left_out = LeftOut()
         done, found = self._before, False
 
         def report(position: int) -> None:
-            progress.report(stage, done + position, self.size)
+            reached(done + position)
 
         for part in self.parts:
             for record in part.records(self.config, self._few, report):
@@ -122,3 +157,14 @@ class Text:
             elif any(isinstance(part, Strings) for part in self.parts):
                 remedy = "Give strings with text in them; a generator that has been read once gives no more."
             raise UserError(f"The corpus is empty: {self.name} holds no documents. {remedy}")
+
+
+def _with_shards(parts: list[Part], tokenizer: Tokenizer | int | None, config: DataConfig) -> list[Part | Shard]:
+    """Each file of token ids as a shard."""
+    files = {index: part for index, part in enumerate(parts) if isinstance(part, File) and part.is_shard}
+    if not files:
+        return list(parts)
+    if not isinstance(tokenizer, Tokenizer):
+        raise no_tokenizer(next(iter(files.values())).name)
+    shards = iter(linked(list(files.values()), tokenizer, config))
+    return [next(shards) if index in files else part for index, part in enumerate(parts)]

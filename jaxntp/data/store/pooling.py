@@ -16,9 +16,9 @@ from jaxntp.data.store.cache import store_key
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.store.preparing import (
     given_or_trained,
-    open_store,
     prepared_store,
     require_tokenizer,
+    store_of,
     through_cache,
     with_tokenizer,
 )
@@ -26,22 +26,25 @@ from jaxntp.data.store.writing import Encoded, stored, write_arrays
 from jaxntp.data.tokenizers.kinds import Tokenizer
 
 
-def open_pool(config: DataConfig, tokenizer: Tokenizer | int) -> Store:
-    """Through the cache. A number asks for the tokenizer of a prepared part, or else for one trained on all parts."""
+def open_pool(config: DataConfig, tokenizer: Tokenizer | int, limit: int | None = None) -> Store:
+    """Through the cache. A number asks for the tokenizer of a prepared part, or else for one trained on all parts.
+
+    At most `limit` documents are read from each part that is not prepared.
+    """
     sources = {name: config.mixture[name].sources for name in sorted(config.mixture)}
     prepared = {name: store for name, each in sources.items() if (store := prepared_store(each))}
     for name, store in prepared.items():
         if isinstance(tokenizer, int):
             tokenizer = store.tokenizer
         require_tokenizer(store, tokenizer, sources[name][0])
-    texts = {name: Text(each, config) for name, each in sources.items() if name not in prepared}
+    texts = {name: Text(each, config, tokenizer, limit) for name, each in sources.items() if name not in prepared}
     digests = {name: text.digest() for name, text in texts.items()}
     digest = digest_of(digests | {name: store.manifest["files_digest"] for name, store in prepared.items()})
 
     def write(folder: Path) -> dict[str, Any]:
         sample = itertools.chain.from_iterable(text.documents("sampling for the tokenizer") for text in texts.values())
         chosen, first_hash = given_or_trained(tokenizer, sample)
-        stores = [prepared.get(name) or open_store(each, config, chosen) for name, each in sources.items()]
+        stores = [prepared.get(name) or store_of(texts[name], chosen) for name in sources]
         manifests = dict(zip(sources, (store.manifest for store in stores), strict=True))
         contents = [each.get("content_digest") for each in manifests.values()]
         pool = {
@@ -50,6 +53,7 @@ def open_pool(config: DataConfig, tokenizer: Tokenizer | int) -> Store:
             "content_digest": contents[0] if len(contents) == 1 else digest_of(contents),
             "sources": list(config.training_sources),
             "reader": reader_settings(config),
+            "read_limit": limit if any(text.read_limit for text in texts.values()) else None,
             "left_out": dataclasses.asdict(LeftOut.together(each["left_out"] for each in manifests.values())),
             "cut_files": sorted({digits for each in manifests.values() for digits in each["cut_files"]}),
             "parts": {

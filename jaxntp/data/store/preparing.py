@@ -10,10 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxntp.config.checks import require
 from jaxntp.config.data import DataConfig, FirstReading, reader_settings
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Document
 from jaxntp.data.places import Place, in_bucket, located
+from jaxntp.data.readers.finding import selection
+from jaxntp.data.readers.own_splits import HELD_OUT
 from jaxntp.data.readers.sources import Text
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.store.cache import LOCK, cache_entry, cached_store, copy_store, fetched, made_once, store_key
@@ -39,13 +42,22 @@ Writer = Callable[[Path], dict[str, Any]]
 """Fills a folder, and gives its manifest."""
 
 
-def open_store(sources: Sequence[str] | Strings, config: DataConfig, tokenizer: Tokenizer | int) -> Store:
-    """A prepared corpus as it is, and anything else through the cache. A number asks for a tokenizer to be trained."""
-    if not isinstance(sources, Strings) and (store := prepared_store(sources)):
-        require_tokenizer(store, tokenizer, sources[0])
-    else:
-        text = Text(sources, config)
-        store = through_cache(text.digest(), tokenizer, functools.partial(write_text, text=text, tokenizer=tokenizer))
+def open_store(
+    sources: Sequence[str] | Strings, config: DataConfig, tokenizer: Tokenizer | int, limit: int | None = None
+) -> Store:
+    """A prepared corpus as it is, and anything else through the cache, of which at most `limit` documents are read.
+
+    A number in place of a tokenizer asks for one of that size to be trained.
+    """
+    if isinstance(sources, Strings) or (store := prepared_store(sources)) is None:
+        return store_of(Text(sources, config, tokenizer, limit), tokenizer)
+    require_tokenizer(store, tokenizer, sources[0])
+    _report_left_out(store)
+    return store
+
+
+def store_of(text: Text, tokenizer: Tokenizer | int) -> Store:
+    store = through_cache(text.digest(), tokenizer, functools.partial(write_text, text=text, tokenizer=tokenizer))
     _report_left_out(store)
     return store
 
@@ -71,11 +83,11 @@ def prepare(sources: Sequence[str], out: Place, config: DataConfig, tokenizer: T
     """Write a store into `out`, unless it is already there. Nothing else is ever overwritten."""
     if not isinstance(tokenizer, Tokenizer):
         check_vocabulary(tokenizer)
-    text = text_to_prepare(sources, out, config)
+    text = text_to_prepare(sources, out, config, tokenizer)
     return written(out, text, tokenizer, functools.partial(write_text, text=text, tokenizer=tokenizer))
 
 
-def text_to_prepare(sources: Sequence[str], out: Place, config: DataConfig) -> Text:
+def text_to_prepare(sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer | int) -> Text:
     # Another task of an array may begin the store between the two looks.
     if out.exists() and (not out.is_dir() or {path.name for path in out.iterdir()} - {LOCK}) and not holds_store(out):
         raise UserError(f"{out} already exists and is not a prepared corpus. Give --out a new or empty folder.")
@@ -83,7 +95,7 @@ def text_to_prepare(sources: Sequence[str], out: Place, config: DataConfig) -> T
         if not (folder / MANIFEST).exists():
             raise unfinished(folder)
         raise UserError(f"{sources[0]} is already prepared. Use it as it is, or prepare its text again.")
-    return Text(sources, config)
+    return Text(sources, config, tokenizer)
 
 
 def written(out: Place, text: Text, tokenizer: Tokenizer | int, write: Writer) -> Store:
@@ -127,7 +139,15 @@ def prepared_store(sources: Sequence[str]) -> Store | None:
 
 
 def _prepared_folder(sources: Sequence[str]) -> Place | None:
-    return folder if len(sources) == 1 and holds_store(folder := located(sources[0])) else None
+    """A prepared corpus holds its training text itself, and its other splits as stores in folders of their names."""
+    if len(sources) != 1:
+        return None
+    path, split = selection(sources[0])
+    if not holds_store(folder := located(path)):
+        return None
+    if split in HELD_OUT:
+        require(holds_store(folder := folder / split), f"The prepared corpus {path} has no {split} split.")
+    return folder
 
 
 def _from_bucket(folder: Place) -> Store:
@@ -151,6 +171,7 @@ def write_text(folder: Path, text: Text, tokenizer: Tokenizer | int, batches: En
         "content_digest": digest_of(text.contents),
         "sources": text.sources,
         "reader": reader_settings(text.config),
+        "read_limit": text.read_limit,
         "left_out": dataclasses.asdict(text.left_out),
         "cut_files": [f"{content_hash:016x}" for content_hash in sorted(text.cut_files)],
     }

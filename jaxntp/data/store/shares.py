@@ -43,7 +43,7 @@ def prepare_share(
     sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer, share: int, shares: int
 ) -> dict[str, int]:
     """Counts of what the share, from 0, holds."""
-    text, folder = text_to_prepare(sources, out, config), out / SHARES
+    text, folder = text_to_prepare(sources, out, config, tokenizer), out / SHARES
     require(not (out / MANIFEST).exists(), f"{out} is a finished corpus, and was left as it is. Give another --out.")
     job, sizes = _job(text, tokenizer), np.array([part.size + 1 for part in text.parts])
     owners = ((sizes.cumsum() - sizes / 2) * shares // sizes.sum()).astype(int)  # by where the middle of each file lies
@@ -101,7 +101,7 @@ def join_shares(sources: Sequence[str], out: Place, config: DataConfig, tokenize
     if (out / MANIFEST).exists():
         store = prepare(sources, out, config, tokenizer)
     else:
-        text = text_to_prepare(sources, out, config)
+        text = text_to_prepare(sources, out, config, tokenizer)
         pieces = _all_pieces(folder, text, _job(text, tokenizer))
         require(any(piece["documents"] for piece in pieces), f"The corpus is empty: {text.name} holds no documents.")
         text.cut_files = {content_hash for piece in pieces for content_hash in piece["cut_files"]}

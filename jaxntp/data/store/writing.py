@@ -111,8 +111,9 @@ def _batches(documents: Iterable[Document], characters: int) -> Iterator[list[Do
 
 
 def _encode(batch: list[Document], tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    texts, hashes, cuts = zip(*batch, strict=True)
-    bodies = tokenizer.encode_batch(list(map(tokenizer.body, texts)))
+    _, hashes, cuts, given = zip(*batch, strict=True)
+    of_texts = iter(tokenizer.encode_batch([tokenizer.body(each.text) for each in batch if each.ids is None]))
+    bodies = [next(of_texts) if ids is None else ids for ids in given]
     lengths = np.fromiter(map(len, bodies), np.int64, len(bodies)) + 2
     ends = lengths.cumsum()
     starts = ends - lengths

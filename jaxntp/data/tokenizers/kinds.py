@@ -323,6 +323,24 @@ class HuggingFaceTokenizer(Tokenizer):
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
+    def decode(self, ids: Iterable[int]) -> str:
+        # Token shards are decoded whole, and a table does that ten times as fast as the library.
+        if isinstance(ids, np.ndarray) and self._token_bytes is not None and ids.max(initial=0) < self.vocab_size:
+            return b"".join(self._token_bytes[ids].tolist()).decode(errors="replace")
+        return super().decode(ids)
+
+    @functools.cached_property
+    def _token_bytes(self) -> np.ndarray | None:
+        """Of each id, for a byte-level vocabulary. It spells a printable byte as itself, and the others from U+0100."""
+        if (json.loads(self.model).get("decoder") or {}).get("type") != "ByteLevel":
+            return None
+        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        others = sorted(set(range(256)) - set(printable))
+        byte_of = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+        pieces = (self.spelling(token) or "" for token in range(self.vocab_size))
+        spelled = [bytes(map(byte_of.__getitem__, x)) if byte_of.keys() >= set(x) else x.encode() for x in pieces]
+        return np.array(spelled, object)
+
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 

@@ -49,7 +49,7 @@ def tokenizer_part(documents: Iterable[Document], vocab_size: int) -> dict[int, 
     texts: dict[int, str] = {}
     hashes: list[int] = []
     characters = 0
-    for text, content_hash, _ in documents:
+    for text, content_hash, *_ in documents:
         if hashes and (content_hash in texts or content_hash < min(hashes[0], _FIRST_HASH)):
             continue
         texts[content_hash] = without_markers(text)[: enough // 8]
