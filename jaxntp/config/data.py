@@ -48,6 +48,10 @@ class DataConfig:
     """At most this many documents in each split, taken before `fraction`. Reading stops once there are enough."""
     packing: Packing = "pack"
     """`pack` fills rows with documents that cannot see each other; `truncate` keeps the start of one document a row."""
+    cross_documents: bool = False
+    """Whether the documents in a packed training row see each other, as they do in llm.c and nanoGPT."""
+    stream_tokens: int | None = None
+    """Also score this many tokens from the start of `test` as one stream, as llm.c does, for `eval/stream_loss`."""
     test_share: float = 0.07
     """The share of the documents that is held out when `test` is empty."""
     split: Literal["document", "cluster"] = "document"
@@ -94,7 +98,7 @@ class DataConfig:
                     f"{name[:80]!r} cannot be a name in data.{key}. Use up to 64 letters, digits, _ and -.",
                 )
                 require(bool(sources), f"data.{key}.{name} has no sources. Give it a file, a folder or a glob.")
-        for name in self.validation.keys() & {"train", "test", "unigram"}:
+        for name in self.validation.keys() & {"train", "test", "unigram", *["stream"] * bool(self.stream_tokens)}:
             raise UserError(f"A run has its own {name}_loss. Give data.validation.{name} another name.")
         total = sum(part.weight for part in self.mixture.values() if part.weight > 0)
         for name, part in self.mixture.items():
@@ -106,7 +110,7 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         self._check_named_sources()
-        require_positive("data", self, "seq_len", "eval_len", "max_documents")
+        require_positive("data", self, "seq_len", "eval_len", "max_documents", "stream_tokens")
         require(0 < self.fraction <= 1, f"data.fraction is {self.fraction}; it must be above 0 and at most 1.")
         require(
             0 < self.test_share <= 0.5, f"data.test_share is {self.test_share}; it must be above 0 and at most 0.5."

@@ -60,6 +60,8 @@ class Rows:
     _count: int
     _ids: np.ndarray
     _segments: Callable[[np.ndarray], _Segments]
+    cross_documents: bool = False
+    """Whether a whole row is one segment, so that attention and positions run on from one document into the next."""
 
     def __len__(self) -> int:
         return self._count
@@ -80,9 +82,10 @@ class Rows:
             weights=block[4].view(np.float32),
         )
 
-        batch["segment_ids"][:] = numbers = layout.spread(_count_up(counts) + 1, 0, narrow)
+        apart = not self.cross_documents
+        batch["segment_ids"][:] = numbers = layout.spread(_count_up(counts) * apart + 1, 0, narrow)
         batch["weights"][:] = is_real = numbers > 0
-        positions = layout.spread(layout.begins % self.length, 0, narrow)
+        positions = layout.spread(layout.begins % self.length * apart, 0, narrow)
         np.subtract(np.arange(self.length, dtype=narrow), positions, out=positions)
         batch["positions"][:] = positions if is_real.all() else np.multiply(positions, is_real, out=positions)
 
@@ -106,7 +109,9 @@ class Rows:
             return self
         chosen = np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))
         tokens = int(self._segments(chosen).sizes.sum(dtype=np.int64))
-        return Rows(self.length, tokens, count, self._ids, lambda rows: self._segments(chosen[rows]))
+        return dataclasses.replace(
+            self, tokens=tokens, _count=count, _segments=lambda rows: self._segments(chosen[rows])
+        )
 
     def _layout(self, indices: np.ndarray) -> _Layout:
         indices = np.asarray(indices, np.int64)
@@ -116,7 +121,7 @@ class Rows:
         return _Layout(self._segments(indices[real]), real, (len(indices), self.length))
 
 
-def training_rows(documents: Documents, length: int, packing: Packing) -> Rows:
+def training_rows(documents: Documents, length: int, packing: Packing, *, cross_documents: bool = False) -> Rows:
     """`pack` lays the documents end to end and cuts every `length` predictions, so only the last row has padding."""
     _check(length, packing)
     if packing == "truncate":
@@ -138,7 +143,7 @@ def training_rows(documents: Documents, length: int, packing: Packing) -> Rows:
         sizes[heads + counts - 1] -= ends[first + counts - 1] - high
         return _Segments(counts, starts, sizes, chosen)
 
-    return Rows(length, total, -(-total // length), documents.ids, segments)
+    return Rows(length, total, -(-total // length), documents.ids, segments, cross_documents)
 
 
 def scoring_rows(documents: Documents, length: int, packing: Packing) -> Rows:

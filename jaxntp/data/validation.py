@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import logging
+from collections.abc import Iterable
 
+import numpy as np
 from etils import epath
 
 from jaxntp.config.checks import require
 from jaxntp.config.data import DataConfig
 from jaxntp.data.corpus import Corpus
+from jaxntp.data.dataset_splits import token_shards
+from jaxntp.data.readers.sources import Text
+from jaxntp.data.readers.token_shards import Shard
 from jaxntp.data.store.format import FORMAT_VERSION, Documents, among, read_versioned
 from jaxntp.data.store.preparing import open_store
 from jaxntp.data.writes import write_file
@@ -44,8 +50,34 @@ class Validation:
             if seen.any():
                 _log.warning("data.validation.%s: training documents, which are not scored: %d", name, seen.sum())
             self.sets[name] = documents.select(~seen)
+        self.stream: np.ndarray | None = None
+        """The ids that `data.stream_tokens` asks for, with the one that precedes the first prediction."""
+        if config.stream_tokens is not None:
+            self.stream = _test_stream(config, corpus, config.stream_tokens + 1)
+            digest = hashlib.sha256(self.stream).hexdigest()
+            require(
+                self.fingerprints.setdefault("stream", digest) == digest,
+                f"data.test now starts with other tokens than {run} has scored as its stream. Give the same files.",
+            )
 
     def save(self, run: epath.Path) -> None:
         if self.fingerprints:
             record = {"format_version": FORMAT_VERSION, "sets": self.fingerprints}
             write_file(run / RECORD_FILE, json.dumps(record, indent=2).encode() + b"\n")
+
+
+def _test_stream(config: DataConfig, corpus: Corpus, count: int) -> np.ndarray:
+    """A shard's ids as they lie in it. Other documents are laid out as llm.c would: each after a begin token."""
+    parts = Text(config.test, config, corpus.tokenizer).parts if token_shards(config.test, config) else []
+    documents = corpus.test_store.documents
+    runs: Iterable[np.ndarray] = (documents[index][:-1] for index in documents.starts.argsort())
+    if parts and all(isinstance(part, Shard) for part in parts):
+        runs = (ids for part in parts if isinstance(part, Shard) for ids in part.blocks())
+    taken, filled = [], 0
+    for ids in runs:
+        taken.append(ids[: count - filled])
+        if (filled := filled + len(taken[-1])) == count:
+            break
+    if filled < count:
+        _log.warning("stream_loss is of the %d tokens that data.test has, and not of %d", filled - 1, count - 1)
+    return np.concatenate(taken).astype("<i4")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxntp import data
-from jaxntp.config import Config, ModelConfig
+from jaxntp.config import Config, DataConfig, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.config.model import HOW_IT_RUNS
 from jaxntp.runs.folder import RunFolder
@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
         config, parts = self.config.data, self.corpus.parts("train")
         for name, documents in parts.items():
             require(len(documents) > 0, f"No document of data.mixture.{name} fell in the training split. Give it more.")
-        tables = [data.training_rows(documents, config.seq_len, config.packing) for documents in parts.values()]
+        tables = [_training_rows(documents, config) for documents in parts.values()]
         return data.Mixture(tables or [self.rows], [config.mixture[name].weight for name in parts] or [1])
 
 
@@ -66,6 +66,11 @@ def with_architecture(config: Config, source: ModelConfig) -> Config:
 
 def new_inputs(config: Config, start: LanguageModel | None, documents: Iterable[str] | None) -> Inputs:
     config = dataclasses.replace(config, data=data.with_own_splits(config.data))
+    require(
+        bool(config.data.test) or config.data.stream_tokens is None,
+        "data.stream_tokens scores the start of data.test, and this run has none. Give data.test, or a folder that "
+        "holds its validation shard, or set data.stream_tokens=null.",
+    )
     corpus = data.open_corpus(
         config.data,
         vocab_size=config.model.vocabulary,
@@ -97,5 +102,9 @@ def _resolved(config: Config, corpus: data.Corpus) -> Inputs:
         f"The tokenizer has {needed} tokens, but model.vocab_size is {size}. Set model.vocab_size={needed}.",
     )
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
-    rows = data.training_rows(corpus.train, config.data.seq_len, config.data.packing)
+    rows = _training_rows(corpus.train, config.data)
     return Inputs(config.resolved(len(rows)), corpus, rows)
+
+
+def _training_rows(documents: data.Documents, config: DataConfig) -> data.Rows:
+    return data.training_rows(documents, config.seq_len, config.packing, cross_documents=config.cross_documents)
