@@ -149,7 +149,7 @@ def _steps(config: Config, mesh: Mesh) -> dict[str, Any]:
     )
     (compiled, first_loss, _), (_, last_loss, rate) = recorded[0], recorded[-1]
     assert rate is not None, "the loop is asked to stop only after its first step, and then takes another"
-    peak = peak_flops(mesh.local_devices[0].device_kind)
+    peak = peak_flops(mesh.local_devices[0].device_kind, np.dtype(execution.dtype).name)
     return {
         "block": config.model.block,
         "parameters": count_params(config.model),

@@ -14,7 +14,7 @@ from jaxntp.config.data import Packing
 from jaxntp.training.mesh import build_mesh, param_shardings
 from jaxntp.training.scoring import score_lengths, text_to_score
 
-Products = Literal["float32", "bfloat16"]
+Products = Literal["float32", "bfloat16", "float16"]
 _LARGEST = 2**20
 
 
@@ -45,7 +45,9 @@ def evaluate(
         require_whole(name, value, 1, _LARGEST)
     for length in asked:
         require_whole("A length", length, 1, _LARGEST)
-    require(dtype in (None, *typing.get_args(Products)), f"dtype is {dtype!r}; it must be 'float32' or 'bfloat16'.")
+    require(
+        dtype in (None, *typing.get_args(Products)), f"dtype is {dtype!r}; it must be float32, bfloat16 or float16."
+    )
     with calling(progress, "Lower --batch-size or --lengths, or raise --fsdp."):
         layout = MeshConfig(fsdp=fsdp)
         model = loaded(model, step, lambda shape: param_shardings(shape, build_mesh(layout, shape)))

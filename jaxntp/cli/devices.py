@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 from jaxntp.config import Config
 from jaxntp.config.checks import require
@@ -57,9 +60,27 @@ def join_hosts(args: argparse.Namespace) -> None:
 def keep_compiled_programs() -> None:
     """Let a second start skip compiling, unless the user has set JAX's cache up already.
 
-    Not on many hosts: only the first writes the cache, and GPU hosts that compile would wait for one that does not.
+    Many hosts must share the folder: only the first writes in it, and GPU hosts that compile would wait for one that
+    does not.
     """
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"] is None and not jax.distributed.is_initialized():
-        jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder() / "compiled"))
+    folder = cache_folder() / "compiled"
+    # Asking for the number of processes starts JAX's back ends, which a lone process may have yet to set up.
+    alone = not jax.distributed.is_initialized() or jax.process_count() == 1
+    if (alone or _is_shared(folder)) and jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
+
+
+def _is_shared(folder: Path) -> bool:
+    """Whether every host sees, in its own `folder`, a file that the first makes in its own. Every host calls this."""
+    from jaxntp import hosts
+
+    with contextlib.ExitStack() as made:
+        name = None
+        if hosts.is_first():
+            with contextlib.suppress(OSError):  # a cache that cannot be written is of no use
+                folder.mkdir(parents=True, exist_ok=True)
+                name = Path(made.enter_context(tempfile.NamedTemporaryFile(dir=folder)).name).name
+        name = hosts.gather(name)[0]
+        return all(hosts.gather(name is not None and (folder / name).exists()))

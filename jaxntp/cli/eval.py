@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--stride", type=int, metavar="N", help="start a window every N tokens (default: its length)")
     parser.add_argument("--packing", choices=typing.get_args(Packing), help="truncate scores only documents' starts")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="of the products (default: by model.dtype)")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="of the products (default: by model.dtype)"
+    )
     parser.add_argument("--batch-size", type=int, metavar="ROWS", help="changes the memory used, not the result")
     parser.add_argument("--fsdp", type=int, default=1, metavar="N", help="split the weights over N devices")
     add_step_flag(parser)

@@ -145,8 +145,11 @@ class ModelConfig:
 
     `pallas` is interpreted on a CPU; `mosaic` is for Hopper GPUs.
     """
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Type of the matrix products; weights stay float32. `auto`: bfloat16 on accelerators that have it."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Type of the matmuls; weights stay float32. `auto`: bfloat16, float16 on a GPU without it, float32 on a CPU.
+
+    float16 trains with dynamic loss scaling. An unfinished run may be resumed in another type.
+    """
     remat: bool = False
     """Recompute each block in the backward pass. Where memory allows, attention and the products are still kept."""
     unroll: bool | None = None

@@ -74,6 +74,8 @@ class TrainConfig:
     """The share of the steps over which `wsd` falls."""
     wandb: str | None = None
     """A Weights & Biases `PROJECT` or `ENTITY/PROJECT` that gets what TensorBoard does. Needs the extra `wandb`."""
+    profile: bool = False
+    """Write a JAX profiler trace of five steps into the run's `profile/`, each time that it starts or resumes."""
 
     def __post_init__(self) -> None:
         positive = ("steps", "epochs", "batch_size", "microbatch_size", "learning_rate", "eps", "clip_norm")

@@ -212,7 +212,13 @@ class FeedForward(_Sublayer):
     def __call__(self, x: Stream) -> Stream:
         features, hidden = self.config.features, self.config.hidden_width
         matrices = {name: {"hidden": hidden} for name in (("up", "gate") if features.gated else ("up",))}
-        y = self.read(x, _ACTIVATIONS[features.activation], bias=features.mlp_bias, **matrices)
+
+        def activated(*inputs: Array) -> Array:
+            # GELU's cube and its derivative overflow float16 long before the input does.
+            dtype = jnp.float32 if inputs[0].dtype == jnp.float16 else inputs[0].dtype
+            return _ACTIVATIONS[features.activation](*(y.astype(dtype) for y in inputs)).astype(inputs[0].dtype)
+
+        y = self.read(x, activated, bias=features.mlp_bias, **matrices)
         return self.write("down", y, bias=features.mlp_bias, hidden=hidden)
 
 

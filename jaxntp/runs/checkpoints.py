@@ -28,6 +28,9 @@ from jaxntp.runs.paths import LiteralPath, is_remote
 _log = logging.getLogger(__name__)
 _SPARE_BYTES = 2**20
 
+LOSS_SCALE = "loss_scale"
+"""The item that only a step in float16 saves. Reading a checkpoint that never had it leaves it out."""
+
 Items = dict[str, Any]
 """Pytrees of arrays, by name."""
 
@@ -107,6 +110,10 @@ def saved_steps(run: epath.Path) -> list[int]:
     return sorted(ocp.utils.checkpoint_steps(folder), reverse=True) if folder.exists() else []
 
 
+def has_item(run: epath.Path, step: int, name: str) -> bool:
+    return (_checkpoints(run) / str(step) / name).exists()
+
+
 def restore_newest(run: epath.Path, targets: Items, latest: int | None = None) -> tuple[int, Items] | None:
     """The newest undamaged checkpoint, up to the step `latest`, and its step.
 
@@ -170,6 +177,8 @@ def _restore(folder: epath.Path, targets: Items) -> tuple[Items, str | None]:
         stored = _stored_checksums(folder)
         with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
             for name, target in targets.items():
+                if name == LOSS_SCALE and name not in stored:
+                    continue
                 with merged(folder / name) as item:
                     items[name] = handler.restore(item, args=ocp.args.StandardRestore(target))
     except (jax.errors.JaxRuntimeError, MemoryError):

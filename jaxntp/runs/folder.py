@@ -34,6 +34,7 @@ MAY_CHANGE = (
     "train.keep_checkpoints",
     "train.log_every",
     "train.wandb",
+    "train.profile",
     "data.validation",
 )
 """Keys that change how a run is computed or recorded, but not what it computes."""
@@ -122,9 +123,14 @@ class RunFolder:
         return (self.path / "summary.json").exists()
 
     def require_same_run(self, stored: Config, asked: Config) -> None:
-        """Of two resolved configs. Under `wsd`, the one that is asked for may be longer."""
+        """Of two resolved configs. Under `wsd`, the one that is asked for may be longer.
+
+        An unfinished run may change `model.dtype`, as `auto` does with the device. A finished one's results would
+        only be mislabelled.
+        """
         before, after = stored.flat(), asked.flat()
-        changed = [key for key in before if before[key] != after[key] and key not in MAY_CHANGE]
+        free = MAY_CHANGE if self.is_finished() else (*MAY_CHANGE, "model.dtype")
+        changed = [key for key in before if before[key] != after[key] and key not in free]
         longer = after["train.steps"] > before["train.steps"]
         if not changed or (longer and stored.train.schedule == "wsd" and set(changed) <= set(RUN_LENGTH)):
             return

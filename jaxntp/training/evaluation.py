@@ -15,6 +15,7 @@ from jaxtyping import Array
 from jaxntp import hosts, progress
 from jaxntp.batch import Batch
 from jaxntp.config import ModelConfig
+from jaxntp.config.checks import require
 from jaxntp.model.decoder import Params
 from jaxntp.model.execution import Execution
 from jaxntp.model.loss import token_losses
@@ -78,6 +79,11 @@ def evaluate(
             progress.report(stage, done, -(-len(chosen) // size))
     position_nats, position_tokens = by_position[:, by_position[1] > 0]
     nats, tokens, text_nats = sums.tolist()
+    require(
+        bool(np.isfinite(nats)) or execution.dtype != jnp.float16,
+        f"The loss is {nats} in float16: a value in the model passed 65,504, or the weights have diverged. Give `eval` "
+        "--dtype float32, or `train` model.dtype=float32, with which a run resumes.",
+    )
     return Score(nats / tokens, round(tokens), position_nats / position_tokens, text_nats)
 
 

@@ -34,12 +34,20 @@ _MOST_LOGITS = 2**30
 _MOST_UNROLLED = 48
 
 
-def choose_dtype(model: ModelConfig, device: Any) -> Any:
+def choose_dtype(model: ModelConfig, device: Any, *, scoring: bool = False) -> Any:
+    """The type of the matmuls. `auto` scores in float32 where it trains in float16, in which a model may overflow."""
     if model.dtype != "auto":
         return jnp.dtype(model.dtype)
-    # NVIDIA GPUs multiply bfloat16 from Ampere on.
-    lacks_bfloat16 = device.platform == "cpu" or (nvidia_generation(device) or 8) < 8
-    return jnp.dtype(jnp.float32 if lacks_bfloat16 else jnp.bfloat16)
+    if (nvidia_generation(device) or 8) < 8:  # NVIDIA GPUs multiply bfloat16 from Ampere on
+        return jnp.dtype(jnp.float32 if scoring else jnp.float16)
+    return jnp.dtype(jnp.float32 if device.platform == "cpu" else jnp.bfloat16)
+
+
+def uses_float16(model: ModelConfig, mesh: Mesh) -> bool:
+    """Whether the model trains in float16 there. An abstract mesh has no devices, and stands for ones with bfloat16."""
+    if not isinstance(mesh, Mesh):
+        return model.dtype == "float16"
+    return choose_dtype(model, mesh.local_devices[0]) == jnp.float16
 
 
 def check_batch(config: Config, mesh: Mesh) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from jaxntp.training.step import TrainState
 from jaxntp.training.tracking import Metrics
 
 Row = dict[str, Any]
+_PROFILED_STEPS = 5
 
 
 class Throughput:
@@ -52,12 +54,14 @@ def run_steps(
     should_stop: Callable[[], bool],
     save_before_last: bool = False,
     watched: bool = False,
+    profile: contextlib.AbstractContextManager[None] | None = None,
 ) -> TrainState:
     """Train to `config.steps`, or until `should_stop()` on any host, and save the state returned.
 
     `record` gets each step's row, in order and before that step is saved, with the throughput so far.
     If `watched`, no step starts before the last is recorded, so that `record` can have the run stop at that very step.
     `evaluate` is told whether the step is the last. Steps count from 1; `batch_at` counts from 0.
+    `profile` is held for a few steps after the first, which compiles.
     """
     assert config.steps is not None, "the config must be resolved"
     throughput, saved_at = Throughput(), time.monotonic()
@@ -66,32 +70,43 @@ def run_steps(
     def read(number: int, metrics: Metrics) -> Row:
         row = {"step": number} | {name: value.tolist() for name, value in jax.device_get(metrics).items()}
         throughput.count(row["train/tokens"])
+        if row.get("train/skipped"):
+            row["train/gradient_norm"] = None
         return _checked(row)
 
-    for number in range(int(state.step) + 1, config.steps + 1):
-        overdue = 0 < config.save_minutes * 60 <= time.monotonic() - saved_at
-        answer = hosts.poll(should_stop(), overdue)
-        state, metrics = step(state, batch_at(number - 1))
-        if unread is not None:  # read a step late, while the device is busy with this one
-            record(read(*unread), throughput.rate)
-        unread = number, metrics
-
-        stop, overdue = answer()
-        last = number == config.steps
-        evaluating = last or _due(number, config.eval_every)
-        ending = number >= config.steps - save_before_last
-        saving = ending or stop or overdue or _due(number, config.save_every) or number == config.last_flat_step
-        if watched or evaluating or saving or throughput.rate is None:
-            row, unread = read(*unread), None
-            record(_checked(row | evaluate(state, last)) if evaluating else row, throughput.rate)
-            stop = stop or (watched and hosts.poll(should_stop())()[0])
-            if saving or stop:
-                save(state)
-                saved_at = time.monotonic()
-            if evaluating or saving:
+    first = int(state.step) + 1
+    with contextlib.ExitStack() as profiling:
+        for number in range(first, config.steps + 1):
+            overdue = 0 < config.save_minutes * 60 <= time.monotonic() - saved_at
+            answer = hosts.poll(should_stop(), overdue)
+            if profile is not None and number == first + 1:
+                profiling.enter_context(profile)
                 throughput.resume()
-        if stop:
-            break
+            with jax.profiler.StepTraceAnnotation("train", step_num=number):
+                state, metrics = step(state, batch_at(number - 1))
+            if unread is not None:  # read a step late, while the device is busy with this one
+                record(read(*unread), throughput.rate)
+            unread = number, metrics
+
+            stop, overdue = answer()
+            last = number == config.steps
+            evaluating = last or _due(number, config.eval_every)
+            ending = number >= config.steps - save_before_last
+            saving = ending or stop or overdue or _due(number, config.save_every) or number == config.last_flat_step
+            profiled = profile is not None and (last or number == first + _PROFILED_STEPS)
+            if watched or evaluating or saving or profiled or throughput.rate is None:
+                row, unread = read(*unread), None
+                if profiled:
+                    profiling.close()
+                record(_checked(row | evaluate(state, last)) if evaluating else row, throughput.rate)
+                stop = stop or (watched and hosts.poll(should_stop())()[0])
+                if saving or stop:
+                    save(state)
+                    saved_at = time.monotonic()
+                if evaluating or saving or profiled:
+                    throughput.resume()
+            if stop:
+                break
     return state
 
 
@@ -101,10 +116,12 @@ def _due(number: int, every: int) -> bool:
 
 def _checked(row: Row) -> Row:
     for name in sorted(row, key=lambda name: name != "train/loss"):
-        if not all(map(math.isfinite, row[name] if isinstance(row[name], list) else [row[name]])):
+        values = row[name] if isinstance(row[name], list) else [row[name]]
+        if not all(value is None or math.isfinite(value) for value in values):
+            in_float16 = " If the cause is that float16 ends at 65,504, this run resumes with model.dtype=float32."
             raise UserError(
                 f"Training diverged: {name} is {row[name]} at step {row['step']}. That step was not saved, and "
                 "earlier checkpoints are intact. Start a new run with a lower train.learning_rate (and, under Muon, "
-                "train.muon_learning_rate)."
+                f"train.muon_learning_rate).{in_float16 if 'train/loss_scale' in row else ''}"
             )
     return row

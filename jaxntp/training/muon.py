@@ -27,6 +27,8 @@ def scale_by_muon(axes: Any, momentum: float, execution: Execution) -> optax.Gra
 
     `axes` names each weight's axes. A matrix is one layer's, with all its heads together.
     """
+    # A normalized matrix's squares would round to zero in float16, and so would the epsilon beside their sum.
+    dtype = jnp.float32 if execution.dtype == jnp.float16 else execution.dtype
     names = dict(jax.tree.leaves_with_path(axes))
 
     def writes(path: Any) -> bool:
@@ -45,7 +47,7 @@ def scale_by_muon(axes: Any, momentum: float, execution: Execution) -> optax.Gra
     def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         averages, state = averaging.update(gradient, state)
         with jax.named_scope("muon"):
-            whole = map_whole(_newton_schulz, optax.tree.cast(averages, execution.dtype), writes, execution)
+            whole = map_whole(_newton_schulz, optax.tree.cast(averages, dtype), writes, execution)
 
         def scaled(path: Any, step: Array, like: Array) -> Array:
             inputs = math.prod(like.shape[1:]) // like.shape[-1] if writes(path) else like.shape[1]

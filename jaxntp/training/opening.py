@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 from etils import epath
 from jax.sharding import Mesh
 
@@ -29,9 +31,10 @@ from jaxntp.runs.lock import sole_writer
 from jaxntp.runs.metrics import MetricsLog
 from jaxntp.training import inputs as run_inputs
 from jaxntp.training.attention import training_execution, write_record
-from jaxntp.training.hardware import check_batch, choose_microbatch, require_room
+from jaxntp.training.hardware import check_batch, choose_microbatch, require_room, uses_float16
 from jaxntp.training.inputs import Inputs
 from jaxntp.training.lengthening import rewind
+from jaxntp.training.loss_scaling import initial_loss_scale
 from jaxntp.training.mesh import build_mesh, host_rows, param_shardings, place_batch
 from jaxntp.training.optimizer import ChangeState, Optimizer
 from jaxntp.training.optimizer_record import describe_optimizer, require_same_optimizer, write_optimizer
@@ -86,6 +89,7 @@ def opened(
         hosts.require_same("the optimizer", described)
         if stored is not None:
             hosts.on_first(lambda: require_same_optimizer(run, described))
+        config = _with_resumed_dtype(config, mesh, run)
         execution = training_execution(config, mesh, run)
         hosts.require_same("the attention implementation", execution.attention)
         microbatch = hosts.gather(choose_microbatch(config, execution))[0]
@@ -185,6 +189,21 @@ def _agreed_inputs(
     return inputs, mesh, start
 
 
+def _with_resumed_dtype(config: Config, mesh: Mesh, run: RunFolder) -> Config:
+    """`auto` never moves a run into float16 part way, since weights trained in a wider type may overflow it."""
+
+    def trained_in_wider_type() -> bool:
+        steps = checkpoints.saved_steps(run.path)
+        return bool(steps) and not checkpoints.has_item(run.path, steps[0], checkpoints.LOSS_SCALE)
+
+    if config.model.dtype != "auto" or not uses_float16(config.model, mesh):
+        return config
+    if not hosts.from_first(trained_in_wider_type):
+        return config
+    _log.info("%s was not saved in float16, so it goes on in float32; model.dtype=float16 is faster", run.path)
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, dtype="float32"))
+
+
 def _settings_hash(config: Config) -> str:
     """Hosts may keep their copies of the data in different places."""
     settings = {key: value for key, value in config.flat().items() if key not in _PLACES}
@@ -206,7 +225,10 @@ def _write_start(
 
 def _items(state: TrainState) -> checkpoints.Items:
     """The weights stand alone, and so does a change, so that loading either reads nothing else."""
-    items = {"params": state.params, "training": {name: getattr(state, name) for name in state._fields[1:]}}
+    training = {"optimizer": state.optimizer, "tracking": state.tracking, "step": state.step}
+    items: checkpoints.Items = {"params": state.params, "training": training}
+    if state.loss_scale is not None:
+        items[checkpoints.LOSS_SCALE] = state.loss_scale
     if isinstance(state.optimizer, ChangeState):
         items["change"] = {"coefficients": state.optimizer.coefficients}
     return items
@@ -226,4 +248,7 @@ def _restored_state(run: RunFolder, target: TrainState, config: Config) -> Train
         _log.info("resuming %s from step %d", run.path, step)
     else:
         _log.info("%s has already taken all its steps; to train again, give another --out", run.path)
-    return TrainState(params=items["params"], **items["training"])
+    loss_scale = items.get(checkpoints.LOSS_SCALE)
+    if loss_scale is None and target.loss_scale is not None:
+        loss_scale = jax.device_put(jax.device_get(initial_loss_scale(config)), target.step.sharding)
+    return TrainState(params=items["params"], **items["training"], loss_scale=loss_scale)

@@ -21,6 +21,7 @@ from jaxntp.training.evaluation import evaluate
 from jaxntp.training.loop import Row, run_steps
 from jaxntp.training.opening import OpenRun, opened
 from jaxntp.training.optimizer import Optimizer
+from jaxntp.training.profiling import profiled
 from jaxntp.training.signals import catching_stop_signals
 from jaxntp.training.step import TrainState
 from jaxntp.training.summary import summarize
@@ -86,6 +87,7 @@ def train(
             should_stop=lambda: enough or bool(signals),
             save_before_last=last_eval_tokens > _LONG_EVALUATION * settings.batch_size * config.data.seq_len,
             watched=any(hosts.gather(stop_after is not None)),
+            profile=profiled(run.folder.path) if settings.profile and hosts.is_first() else None,
         )
         run.wait()
         step = int(state.step)
@@ -120,6 +122,8 @@ def _announce(run: OpenRun, step: int) -> None:
 def _comment(row: Row, steps: int, tokens_per_second: float | None) -> None:
     step, speed = row["step"], f"  {tokens_per_second:,.0f} tokens/s" if tokens_per_second else ""
     progress.report("training", step, steps, f"step {step}  loss {row['train/loss']:.3f}{speed}")
+    if row.get("train/skipped"):
+        _log.info("step %d is skipped: its gradient overflowed float16 at loss scale %g", step, row["train/loss_scale"])
     if "eval/test_loss" in row:
         _log.info(
             "step %d: %s", step, ", ".join(f"{name} loss {row[key]:.4f}" for name, (key, _) in scored(row).items())

@@ -20,7 +20,8 @@ from jaxntp.model.execution import EXACT, ROW_AXES, Execution
 from jaxntp.model.head_gradient import Sums, add_rows, close_head, open_head
 from jaxntp.model.loss import forward
 from jaxntp.training.constraints import along_the_cap, constrain
-from jaxntp.training.hardware import fit_to_step
+from jaxntp.training.hardware import fit_to_step, uses_float16
+from jaxntp.training.loss_scaling import LossScale, initial_loss_scale, next_loss_scale
 from jaxntp.training.mesh import param_shardings, replicated, row_sharding
 from jaxntp.training.optimizer import Optimizer, learning_rate_schedule, make_optimizer, optimizer_shardings
 from jaxntp.training.tracking import Metrics, TrackingState, init_tracking, track
@@ -34,18 +35,31 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
     tracking: TrackingState
     step: Array
-    """Steps taken so far."""
+    """Steps taken so far, skipped ones too."""
+    loss_scale: LossScale | None = None
+    """Only in float16."""
 
 
 def loss_and_gradient(
-    params: Params, batch: Batch, model: ModelConfig, execution: Execution, microbatch: int
+    params: Params, batch: Batch, model: ModelConfig, execution: Execution, microbatch: int, scale: Array | None = None
 ) -> tuple[Float[Array, ""], Float[Array, "layers"], Params]:
     """The mean loss per weighted token, each layer's largest attention logit, and the loss's gradient.
 
     Every token is divided by the weight of the whole batch, so it makes no difference how rows fall into microbatches.
+    The backward pass runs on `scale` times the loss, and the results are divided by it again.
     """
     total = batch["weights"].sum()
-    batch = {**batch, "weights": batch["weights"] / jnp.where(total > 0, total, 1)}
+    weights = batch["weights"] / jnp.where(total > 0, total, 1)
+    if scale is None:
+        return _summed(params, {**batch, "weights": weights}, model, execution, microbatch)
+    loss, max_logits, gradient = _summed(params, {**batch, "weights": weights * scale}, model, execution, microbatch)
+    return loss / scale, max_logits, optax.tree.scale(1 / scale, gradient)
+
+
+def _summed(
+    params: Params, batch: Batch, model: ModelConfig, execution: Execution, microbatch: int
+) -> tuple[Array, Array, Params]:
+    """The weighted sum of the tokens' losses over all devices, the largest logits, and the sum's gradient."""
     mesh = execution.mesh
     if mesh is None or not 1 < mesh.size == mesh.shape["data"]:
         return _accumulated(params, batch, model, execution, microbatch)
@@ -107,7 +121,8 @@ def train_step(
         of_step = jax.random.fold_in(jax.random.key(config.train.seed + _DROPOUT_SEEDS), state.step)
         batch = {**batch, "seeds": jax.random.key_data(jax.random.split(of_step, len(batch["inputs"])))}
     by_head = dataclasses.replace(execution, per_head=config.constraints.max_logit is not None)
-    loss, of_heads, gradient = loss_and_gradient(state.params, batch, config.model, by_head, microbatch)
+    scale = None if state.loss_scale is None else state.loss_scale.scale
+    loss, of_heads, gradient = loss_and_gradient(state.params, batch, config.model, by_head, microbatch, scale)
     max_logits = of_heads.max(1) if by_head.per_head else of_heads
     if not config.model.trains_embeddings:
         gradient["embed"]["tokens"] = jnp.zeros_like(gradient["embed"]["tokens"])
@@ -129,8 +144,17 @@ def train_step(
         "train/gradient_norm": optax.tree.norm(gradient),
     }
     if optimizer is None:
-        metrics["train/learning_rate"] = jnp.asarray(learning_rate_schedule(config.train)(state.step))
-    return TrainState(params, moments, tracking, state.step + 1), metrics | norms
+        # The schedule runs on the optimizer's own count, which a skipped step leaves alone.
+        (_, count), *_ = optax.tree.get_all_with_path(state.optimizer, "count")
+        metrics["train/learning_rate"] = jnp.asarray(learning_rate_schedule(config.train)(count))
+    loss_scale = None
+    if state.loss_scale is not None:
+        with jax.named_scope("loss_scaling"):
+            loss_scale, skipped = next_loss_scale(state.loss_scale, metrics["train/gradient_norm"])
+            unchanged = state.params, state.optimizer, optax.tree.zeros_like(binding)
+            params, moments, binding = optax.tree.where(skipped, unchanged, (params, moments, binding))
+        metrics |= binding | {"train/loss_scale": state.loss_scale.scale, "train/skipped": skipped.astype(jnp.int32)}
+    return TrainState(params, moments, tracking, state.step + 1, loss_scale), metrics | norms
 
 
 def make_step(
@@ -169,7 +193,7 @@ def init_state(config: Config, mesh: Mesh, params: Params | None = None, optimiz
     """From the seed, or from sharded `params`. No device ever holds more than its share."""
 
     def init(params: Params | None) -> TrainState:
-        return _state_around(starting_params(config, params, Execution(mesh=mesh)), config, optimizer)
+        return _state_around(starting_params(config, params, Execution(mesh=mesh)), config, mesh, optimizer)
 
     return jax.jit(init, out_shardings=state_shardings(config, mesh, optimizer))(params)
 
@@ -177,7 +201,7 @@ def init_state(config: Config, mesh: Mesh, params: Params | None = None, optimiz
 def abstract_state(config: Config, mesh: Mesh, optimizer: Optimizer = None) -> TrainState:
     """The state's shapes with their shardings: what a checkpoint is read into, and what `plan` compiles for."""
     params, weights = param_shapes(config.model), param_shardings(config.model, mesh)
-    shapes = jax.eval_shape(lambda params: _state_around(params, config, optimizer), params)
+    shapes = jax.eval_shape(lambda params: _state_around(params, config, mesh, optimizer), params)
     shardings = jax.tree.map(lambda _: replicated(mesh), shapes)._replace(
         params=weights, optimizer=optimizer_shardings(shapes.optimizer, params, weights)
     )
@@ -190,11 +214,12 @@ def state_shardings(config: Config, mesh: Mesh, optimizer: Optimizer = None) -> 
     return jax.tree.map(lambda leaf: leaf.sharding, abstract_state(config, mesh, optimizer))
 
 
-def _state_around(params: Params, config: Config, optimizer: Optimizer) -> TrainState:
+def _state_around(params: Params, config: Config, mesh: Mesh, optimizer: Optimizer) -> TrainState:
     tracking = init_tracking(params, config.model) if config.train.track_norms else {}
     # A weak type would not survive a checkpoint, and a resumed run would round otherwise.
     moments = jax.tree.map(_strongly_typed, make_optimizer(config, optimizer).init(params))
-    return TrainState(params, moments, tracking, jnp.zeros((), jnp.int32))
+    loss_scale = initial_loss_scale(config) if uses_float16(config.model, mesh) else None
+    return TrainState(params, moments, tracking, jnp.zeros((), jnp.int32), loss_scale)
 
 
 def _strongly_typed(leaf: Any) -> Array:

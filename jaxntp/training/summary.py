@@ -28,9 +28,10 @@ def summarize(
 ) -> dict[str, Any]:
     """Of a run that has taken its last step."""
     config, corpus, rows = inputs
-    tokens_seen, last, binding = 0, {}, dict.fromkeys(config.constraints.caps, 0)
+    tokens_seen, skipped, last, binding = 0, 0, {}, dict.fromkeys(config.constraints.caps, 0)
     for last in read_metrics(run.path):
         tokens_seen += last["train/tokens"]
+        skipped += last.get("train/skipped", 0)
         binding = {name: steps + (last[f"constraints/{name}"] > 0) for name, steps in binding.items()}
     caps = {
         name: {"cap": cap, "binding": binding[name] / last["step"]} for name, cap in config.constraints.caps.items()
@@ -42,6 +43,7 @@ def summarize(
         "format_version": FORMAT_VERSION,
         "parameters": count_params(config.model),
         "steps": last["step"],
+        **({"skipped_steps": skipped} if skipped or "train/skipped" in last else {}),
         "tokens_seen": tokens_seen,
         "epochs": tokens_seen / rows.tokens,
         **{name.removeprefix("eval/"): value for name, value in last.items() if name.startswith("eval/")},

@@ -56,3 +56,30 @@ def test_a_compiler_is_found_by_its_packages_name(tmp_path, monkeypatch):
     (tmp_path / "jax_cuda13_pjrt-1.0.dist-info/METADATA").write_text("Name: jax-cuda13-pjrt\n")
     monkeypatch.setattr("sys.path", [str(tmp_path)])
     assert has_compiler(find_target("h100-8")) and not has_compiler(find_target("v5e-8"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "multiprocessors", "gigahertz", "half", "single"),
+    [
+        ("Tesla V100-SXM2-16GB", 80, 1.53, 512, 64),
+        ("Tesla T4", 40, 1.59, 512, 64),
+        ("NVIDIA A100-SXM4-80GB", 108, 1.41, 1024, 64),
+        ("NVIDIA A10", 72, 1.695, 512, 128),
+        ("NVIDIA L4", 58, 2.04, 512, 128),
+        ("NVIDIA GeForce RTX 3090", 82, 1.695, 256, 128),
+        ("NVIDIA GeForce RTX 4090", 128, 2.52, 256, 128),
+        ("NVIDIA GeForce RTX 5090", 170, 2.407, 256, 128),
+    ],
+)
+def test_a_cards_peaks_are_its_dense_multiply_adds_a_cycle_times_its_clock(
+    kind, multiprocessors, gigahertz, half, single
+):
+    for dtype, per_cycle in (("float16", half), ("float32", single)):
+        assert peak_flops(kind, dtype) == pytest.approx(2 * per_cycle * multiprocessors * gigahertz * 1e9, rel=0.01)
+
+
+def test_the_peak_follows_the_type_and_leaves_sparsity_out():
+    assert peak_flops("Tesla T4", "bfloat16") is None and peak_flops("Tesla T4") == peak_flops("Tesla T4", "float16")
+    assert peak_flops("NVIDIA B200", "bfloat16") == 36e15 / 8 / 2  # an HGX board of eight has 36 PFLOPS, sparse
+    core = tpu_info.get_tpu_info_for_chip(tpu_info.chip_version_from_device_kind("TPU7x"), 1)
+    assert peak_flops("TPU7x", "float32") == core.bf16_ops_per_second

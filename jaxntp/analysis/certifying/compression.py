@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxntp import data, hosts, progress
@@ -50,6 +51,8 @@ def compress(
     steps: int,
 ) -> tuple[bytes, list[dict[str, Any]]]:
     """The file, and what was tried. Whatever is chosen here shows in the file, so its size pays for the choice."""
+    if execution.dtype == jnp.float16:  # the tuning has no loss scale
+        execution = scorer.execution
     size = train.size()
     # The order of the content hashes is a random one.
     pool = train.documents.select(slice(_TUNING_DOCUMENTS))

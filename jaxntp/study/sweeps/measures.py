@@ -54,7 +54,8 @@ def of_cell(seed: Seed) -> dict[str, float]:
     train, test, last = seed.loss("train"), seed.loss("test"), seed.history.last
     found = dict(zip(LOSSES, (train, test, test - train), strict=True))
     found |= {name: measure(last) for name, measure in NORMS.items() if "norms/B" in last}
-    found["gradient norm"] = last["train/gradient_norm"]
+    if not last.get("train/skipped"):
+        found["gradient norm"] = last["train/gradient_norm"]
     found |= {name: value for key, name in SAVED.items() if (value := seed.measures.get(key)) is not None}
     for each in seed.summary.get("certificate", {}).get("bounds", ()):
         if each["per"] == "token":
