@@ -23,5 +23,5 @@ def test_a_resumed_run_is_profiled_for_five_compiled_steps_with_its_layers_named
     # The trace holds the step's program, whose operations carry the names.
     names = b"\n".join(re.findall(rb"jit\(train_step\)/[\w()/.]+", file.read_bytes())).decode()
     for layer in ("Embed", "Block/attention_norm", "Block/attention/", "Block/mlp/", "Head"):
-        assert re.search(rf"\)/jvp\(.*{layer}", names) and re.search(rf"transpose\(jvp\(.*{layer}", names), layer
+        assert re.search(rf"/jvp\(.*{layer}", names) and re.search(rf"transpose\(jvp\(.*{layer}", names), layer
     assert {"loss", "tracking", "optimizer"} <= {name.split("/")[1] for name in names.splitlines()}
