@@ -13,7 +13,7 @@ from jaxntp.config.train import MeshConfig, TrainConfig
 
 __all__ = ["Config", "ConstraintsConfig", "DataConfig", "MeshConfig", "ModelConfig", "TrainConfig"]
 
-_LAST_EVAL_TOKENS = 2**24
+_LEAST_LAST_EVAL_TOKENS, _MOST_LAST_EVAL_TOKENS = 2**15, 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +42,12 @@ class Config:
     def last_eval_rows(self) -> int:
         """The most rows of a split that the last evaluation scores, so that its cost follows the run, not the corpus.
 
-        They hold a quarter as many tokens as the run's steps, up to 2^24, and are never fewer than `train.eval_rows`.
+        They hold a quarter as many tokens as the run's steps, within 2^15 to 2^24, unless `train.eval_rows` is more.
         """
         assert self.train.steps is not None, "the config must be resolved"
         trained = self.train.steps * self.train.batch_size * self.data.seq_len
-        return max(self.train.eval_rows, min(trained // 4, _LAST_EVAL_TOKENS) // self.eval_len)
+        tokens = min(max(trained // 4, _LEAST_LAST_EVAL_TOKENS), _MOST_LAST_EVAL_TOKENS)
+        return max(self.train.eval_rows, tokens // self.eval_len)
 
     def resolved(self, rows: int) -> Config:
         """The same run with every default written out, for a corpus of `rows` training rows.

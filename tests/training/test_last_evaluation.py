@@ -11,6 +11,7 @@ from jaxntp.training.run import train
     ("settings", "rows"),
     [
         (["train.steps=20"], 256),
+        (["train.steps=20", "train.eval_rows=8"], 2**15 // 128),
         (["train.steps=1000"], 4000),
         (["train.steps=1000", "data.eval_len=512"], 1000),
         (["train.steps=1000000"], 2**24 // 128),
@@ -21,7 +22,8 @@ def test_the_last_evaluation_takes_a_quarter_of_the_runs_tokens_within_limits(se
     assert load_config(None, settings).resolved(10).last_eval_rows == rows
 
 
-def test_a_short_run_scores_a_sample_and_eval_the_whole_test_split(tiny_settings, tmp_path):
+def test_a_short_run_scores_a_sample_and_eval_the_whole_test_split(tiny_settings, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxntp.config._LEAST_LAST_EVAL_TOKENS", 1)
     config = load_config(None, [*tiny_settings, "mesh.data=1", "train.steps=2", "train.eval_rows=2"])
     summary = train(config, tmp_path).summary
     (whole,) = jaxntp.evaluate(tmp_path)["results"]
