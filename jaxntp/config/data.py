@@ -15,6 +15,7 @@ Format = Literal["auto", "text", "json", "csv", "tsv", "parquet"]
 TextUnit = Literal["auto", "file", "paragraph", "line"]
 Quoting = Literal["auto", "csv", "none"]
 Packing = Literal["pack", "truncate"]
+Split = Literal["auto", "cluster", "end", "document", "token_cluster"]
 
 READER_KEYS = ("format", "field", "encoding", "documents", "skip_bad", "quoting")
 """The keys that decide which documents a source holds."""
@@ -35,7 +36,7 @@ class DataConfig:
     train: tuple[str, ...] = ()
     """Sources of training text. Empty: the running interpreter's standard library."""
     test: tuple[str, ...] = ()
-    """Sources of test text. Empty: a share of `train`, chosen by content hash."""
+    """Sources of test text. Empty: a share of `train`, chosen as `split` says."""
     tokenizer: str | None = None
     """A tokenizer file, a hub id or `bytes`. Unset: a SentencePiece model is trained."""
     seq_len: int = 128
@@ -54,8 +55,9 @@ class DataConfig:
     """Also score this many tokens from the start of `test` as one stream, as llm.c does, for `eval/stream_loss`."""
     test_share: float = 0.07
     """The share of the documents that is held out when `test` is empty."""
-    split: Literal["document", "cluster"] = "document"
-    """`cluster` keeps near-copies on one side of the split, and has certificates count each cluster of them once."""
+    split: Split = "auto"
+    """`auto`, or `cluster`, keeps near-copies on one side, and of a long file holds out the end. `end` does that for
+    any text. `document` keeps only exact copies together. `token_cluster` is for runs of earlier releases."""
     format: Format = "auto"
     """How files are read. `auto` goes by the extension; `json` is JSON Lines or a list of objects."""
     field: str = "text"
@@ -109,6 +111,8 @@ class DataConfig:
             )
 
     def __post_init__(self) -> None:
+        if self.split == "cluster":  # never stored, since in a stored config it means `token_cluster`
+            object.__setattr__(self, "split", "auto")
         self._check_named_sources()
         require_positive("data", self, "seq_len", "eval_len", "max_documents", "stream_tokens")
         require(0 < self.fraction <= 1, f"data.fraction is {self.fraction}; it must be above 0 and at most 1.")
@@ -121,6 +125,11 @@ class DataConfig:
             raise UserError(
                 f"{self.encoding!r} is not a text encoding. Give one such as utf-8, utf-16, cp1252 or gb18030."
             ) from None
+
+
+def stored_split(split: Split | None) -> Split:
+    """Today's name for the split of a stored run, which may be from before the key existed."""
+    return "token_cluster" if split == "cluster" else split or "document"
 
 
 class BeforeShards(DataConfig):

@@ -18,7 +18,7 @@ from etils import epath
 
 from jaxntp.config import Config
 from jaxntp.config.checks import require, require_known_version
-from jaxntp.config.data import MixturePart
+from jaxntp.config.data import MixturePart, stored_split
 from jaxntp.errors import UserError
 
 FORMAT_VERSION = 1
@@ -86,8 +86,16 @@ def read_yaml(source: str, presets: Traversable, kind: str) -> dict[str, Any]:
         raise UserError(f"{source} is nested too deeply. A config has sections, and keys in them.") from None
     if not isinstance(document, dict):
         raise UserError(f"{source} must hold sections such as 'model:'. To train on text, give data.train=SOURCE.")
+    is_a_runs = "format_version" in document and presets is PRESETS
     require_known_version(document.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, source)
-    return document
+    return migrated(document) if is_a_runs else document
+
+
+def migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """The sections of a stored config, with the values that its run had, whatever today's defaults and names are."""
+    if not isinstance(data := stored.get("data"), dict):
+        return stored
+    return stored | {"data": data | {"split": stored_split(data.get("split"))}}
 
 
 def settings_of(document: dict[str, Any], source: str) -> dict[str, Any]:

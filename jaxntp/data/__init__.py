@@ -3,10 +3,10 @@
 from jaxntp.data.batches import training_batches
 from jaxntp.data.corpus import TOKENS_FOLDER, Corpus, absolute_sources, open_corpus
 from jaxntp.data.dataset_splits import token_shards, with_own_splits
+from jaxntp.data.held_out import HeldOut
 from jaxntp.data.mixing import Mixture
-from jaxntp.data.near_copies import have_near_copies
 from jaxntp.data.rows import Rows, scoring_rows, stream_rows, training_rows
-from jaxntp.data.run_corpus import documents_to_score, reopen_corpus, trained_documents, trained_on, trained_on_files
+from jaxntp.data.run_corpus import reopen_corpus
 from jaxntp.data.statistics import describe_documents, describe_packings, unigram_loss
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.store.preparing import open_store, prepare, prepared_store
@@ -14,6 +14,15 @@ from jaxntp.data.store.shares import join_shares, prepare_share
 from jaxntp.data.tokenizers.kinds import SPACE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from jaxntp.data.tokenizers.loading import TOKENIZER_FILES, holds_tokenizer, load_tokenizer
 from jaxntp.data.tokenizers.training import LARGEST_VOCABULARY
+from jaxntp.data.training_overlap import (
+    Unseen,
+    documents_to_score,
+    record_training,
+    text_to_score,
+    training_history,
+    unseen,
+)
+from jaxntp.data.training_record import copy_record, overlap, read_record
 from jaxntp.data.validation import Validation
 
 __all__ = [
@@ -24,34 +33,39 @@ __all__ = [
     "ByteTokenizer",
     "Corpus",
     "Documents",
+    "HeldOut",
     "HuggingFaceTokenizer",
     "Mixture",
     "Rows",
     "Store",
     "Tokenizer",
+    "Unseen",
     "Validation",
     "absolute_sources",
+    "copy_record",
     "describe_documents",
     "describe_packings",
     "documents_to_score",
-    "have_near_copies",
     "holds_tokenizer",
     "join_shares",
     "load_tokenizer",
     "open_corpus",
     "open_store",
+    "overlap",
     "prepare",
     "prepare_share",
     "prepared_store",
+    "read_record",
+    "record_training",
     "reopen_corpus",
     "scoring_rows",
     "stream_rows",
+    "text_to_score",
     "token_shards",
-    "trained_documents",
-    "trained_on",
-    "trained_on_files",
     "training_batches",
+    "training_history",
     "training_rows",
     "unigram_loss",
+    "unseen",
     "with_own_splits",
 ]

@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from jaxntp.config.data import DataConfig, reader_settings
 from jaxntp.data.dataset_splits import token_shards, with_own_splits
 from jaxntp.data.digests import digest_of
+from jaxntp.data.documents import Cut
+from jaxntp.data.held_out import HeldOut
 from jaxntp.data.readers.finding import absolute
 from jaxntp.data.readers.sources import STANDARD_LIBRARY
 from jaxntp.data.readers.strings import Strings, spooled
 from jaxntp.data.readers.token_shards import no_tokenizer
-from jaxntp.data.splits import split
+from jaxntp.data.splits import near_copies_in, split
 from jaxntp.data.statistics import describe_documents, describe_packings
 from jaxntp.data.store.cache import copy_store
 from jaxntp.data.store.format import FORMAT_VERSION, Documents, Store
 from jaxntp.data.store.pooling import by_part, open_pool
 from jaxntp.data.store.preparing import open_store, prepared_store
+from jaxntp.data.store.sketching import sketches_of
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.data.tokenizers.training import check_vocabulary
@@ -36,6 +41,7 @@ _log = logging.getLogger(__name__)
 RECORD_FILE = "data.json"
 TOKENS_FOLDER = "corpus"
 """Where a run keeps a corpus that no source could give again: the standard library, or strings from Python."""
+_NOTABLE_SHARE = 0.01
 
 
 class Corpus:
@@ -53,12 +59,62 @@ class Corpus:
         self.fingerprint = digest_of([store.fingerprint, test_store.fingerprint]) if test_store else store.fingerprint
         if self._splits.overlap:
             _log.warning(
-                "data.train and data.test overlap. Training documents that are test documents too, and left out of "
-                "training: %d",
+                "data.train and data.test overlap. Training documents that are test documents too, or nearly, and left "
+                "out of training: %d",
                 self._splits.overlap,
             )
         if self._splits.tokenizer_origin == "saw_test":
             _log.warning("data.train and data.test overlap in the documents that the tokenizer was trained on")
+
+    @property
+    def tokenizer_share(self) -> Documents:
+        """The documents that were set aside for the tokenizer."""
+        return self._splits.tokenizer
+
+    @property
+    def order(self) -> str | None:
+        """A digest of the order in which the text was read, where the split depends on that."""
+        by_position = self._splits.method == "end" and self.test_store is self.train_store
+        return sketches_of(self.train_store).order if by_position else None
+
+    @functools.cached_property
+    def near_copy_share(self) -> float:
+        """The share of the test documents that have a near-copy among the training text."""
+        store, test_store = self.train_store, self.test_store
+        if self._splits.method in ("near_copies", "token_cluster"):
+            return 0.0
+        if test_store is not store:
+            near = near_copies_in(test_store, store) & ~store.holds(test_store.documents)
+            return float(near.mean()) if self._splits.method == "document" else 0.0
+        clusters = sketches_of(store).clusters
+        return float(np.isin(clusters[store.positions(self.test)], clusters[store.positions(self.train)]).mean())
+
+    @functools.cached_property
+    def held_out(self) -> HeldOut:
+        """The test split, with what a loss on it is evidence of."""
+        splits = self._splits
+        held_out = HeldOut.by(splits.method, self.test)
+        if splits.method == "end":
+            return held_out.unless(
+                splits.tokenizer_origin == "saw_test" and self.test_store is self.train_store,
+                "The tokenizer was trained on parts of the held-out end. Prepare the text again without a tokenizer.",
+            ).unless(splits.overlap, "Parts of the test text are in the training text too. Give separate texts.")
+        held_out = held_out.unless(
+            (self.test.cuts == Cut.PIECE).any(),
+            "The test documents are pieces of a long file, which are not independent. A new run with data.split=end "
+            "holds out the file's end.",
+        )
+        if splits.method != "document":
+            return held_out
+        return held_out.unless(
+            self.config.split != "document",
+            "There is no claim for new documents: the text has too few clusters of near-copies to hold some out, as "
+            "when it follows a template.",
+        ).unless(
+            self.near_copy_share > _NOTABLE_SHARE,
+            f"There is no claim for new documents: {self.near_copy_share:.1%} of the test documents have a near-copy "
+            "among the training documents. A new run with data.split=auto keeps near-copies together.",
+        )
 
     def parts(self, split: str) -> dict[str, Documents]:
         """The `train` or `test` documents of each part of a mixture. The text of data.test belongs to none."""
@@ -67,7 +123,7 @@ class Corpus:
         return by_part(self.train_store, getattr(self, split))
 
     def record(self) -> dict[str, Any]:
-        """What `data.json` holds. A split is named by its range of content hashes, so this stays small."""
+        """What `data.json` holds. It lists no documents, so it stays small."""
         config, tokenizer = self.config, self.tokenizer
         return {
             "format_version": FORMAT_VERSION,
@@ -88,7 +144,14 @@ class Corpus:
             "splits": {
                 name: describe_documents(getattr(self._splits, name)) for name in ("train", "test", "tokenizer")
             },
-            **({"split": config.split} if config.split != "document" else {}),
+            "split": self._splits.method,
+            **({"order": self.order} if self.order else {}),
+            "held_out": {
+                "target": self.held_out.target,
+                "reason": self.held_out.reason,
+                "clusters": len(self.test) - int(self.test.repeats.sum()),
+                "tokenizer_took_clusters": self._splits.tokenizer_took_clusters,
+            },
             "overlap": self._splits.overlap,
             "packing": config.packing,
             **describe_packings(self.train, config.seq_len)[config.packing],
@@ -110,6 +173,7 @@ _STORE_KEYS = (
     "tokens",
     "left_out",
     "files_digest",
+    "content_digest",
     "reader",
     "read_limit",
     "parts",

@@ -31,14 +31,27 @@ class Mixture:
         for number in np.unique(owners).tolist():
             own, rows = owners == number, self.parts[number]
             in_part = periods[own] * self._counts[number] + self._turns[offsets[own]]
-            chosen = shuffled(in_part, count=len(rows), seed=seed + number * 1_000_003)
+            chosen = shuffled(in_part, count=len(rows), seed=_part_seed(seed, number))
             batches.append(rows.take(chosen if limit is None else np.where(places[own] < limit, chosen, -1)))
         if len(batches) == 1:
             return batches[0]
         back = owners.argsort(kind="stable").argsort()
         return {key: np.concatenate([batch[key] for batch in batches])[back] for key in batches[0]}  # type: ignore[return-value]
 
+    def reach(self, places: int, seed: int) -> list[np.ndarray | slice]:
+        """For each part, which of its documents the rows at the first so many places hold some of."""
+        return [
+            rows.documents_in(shuffled(np.arange(drawn), count=len(rows), seed=_part_seed(seed, number)))
+            if drawn < len(rows)
+            else slice(None)
+            for number, (rows, drawn) in enumerate(zip(self.parts, self.drawn(places), strict=True))
+        ]
+
     def drawn(self, places: int) -> list[int]:
         """How many of the first so many places each part has."""
         periods, rest = divmod(places, MIXTURE_PERIOD)
         return (periods * self._counts + np.bincount(self._owners[:rest], minlength=len(self.parts))).tolist()
+
+
+def _part_seed(seed: int, number: int) -> int:
+    return seed + number * 1_000_003

@@ -1,116 +1,98 @@
-"""Find documents that share most of their phrases, by MinHash over runs of tokens. docs/data.md gives the method.
+"""Which documents share most of their phrases, from their MinHash signatures. docs/data.md gives the method.
 
-A run with `data.split=cluster` finds its splits again through this module, so nothing here may change its results.
+A stored run finds its split again through this module, so nothing here may change its results.
 """
 
 from __future__ import annotations
 
 import hashlib
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt16
-
-from jaxntp import progress
-from jaxntp.config.checks import require
-from jaxntp.data.digests import digest_of
-from jaxntp.data.store.format import Documents, Store
-from jaxntp.data.tokenizers.kinds import Tokenizer
-from jaxntp.data.writes import write_file
-from jaxntp.machine import cache_folder
+from jaxtyping import Bool, Int, UInt16, UInt32, UInt64
 
 Signatures = UInt16[np.ndarray, "documents hashes"]
 
-MOST_CLUSTERED = 2**24
-"""Documents. Their signatures take 2 GiB."""
 _BANDS, _PER_BAND = 21, 3
+SIGNATURE_SIZE = _BANDS * _PER_BAND
 _LEAST_AGREEING = 32
 """Of the 63 hashes. Each agrees with the probability that a phrase of either document is in both."""
-_PHRASE_BYTES, _LEAST_PHRASE_TOKENS = 16, 4
-_ODD = np.frombuffer(hashlib.shake_256(b"jaxntp near-copies").digest(4 * _BANDS * _PER_BAND), "<u4") | np.uint32(1)
-_MIX = np.uint64(0x9E3779B97F4A7C15)
-_TOKENS_AT_ONCE = 2**16
+_ODD = np.frombuffer(hashlib.shake_256(b"jaxntp near-copies").digest(4 * SIGNATURE_SIZE), "<u4") | np.uint32(1)
+MIX = np.uint64(0x9E3779B97F4A7C15)
 _DOCUMENTS_AT_ONCE = 2**16
 
 
-def have_near_copies(documents: Documents, among: Documents, tokenizer: Tokenizer) -> Bool[np.ndarray, "documents"]:
-    """Memory grows with `documents` alone."""
-    own, found = signatures(documents, tokenizer), np.zeros(len(documents), bool)
-    for start in range(0, len(among), _DOCUMENTS_AT_ONCE):
-        others = signatures(among.select(slice(start, start + _DOCUMENTS_AT_ONCE)), tokenizer)
-        for keys, other_keys in zip(_band_keys(own), _band_keys(others), strict=True):
-            order = other_keys.argsort(kind="stable")
-            candidates = order[np.searchsorted(other_keys, keys, sorter=order).clip(max=len(order) - 1)]
-            found |= _alike(own, others[candidates])
-    return found
+def min_hashes(phrases: UInt32[np.ndarray, "phrases"], firsts: Int[np.ndarray, "documents"]) -> Signatures:
+    """For each hash function, 16 bits of its least value on a document's phrases, which begin at `firsts`."""
+    return np.stack([np.minimum.reduceat(phrases * odd, firsts).astype(np.uint16) for odd in _ODD], axis=1)
 
 
-def clusters(stores: Sequence[Store], tokenizer: Tokenizer) -> Int[np.ndarray, "documents"]:
-    """A number for each document of the stores in turn, shared by those that a chain of near-copies joins."""
-    count = sum(len(store.documents) for store in stores)
-    require(
-        count <= MOST_CLUSTERED,
-        f"data.split=cluster takes at most {MOST_CLUSTERED:,} documents, and there are {count:,}. Remove near-copies "
-        "beforehand, and leave that key out.",
-    )
-    key = digest_of([tokenizer.fingerprint, [[store.fingerprint, store.text_fingerprint] for store in stores]])
-    note = cache_folder() / "clusters" / f"{key[:32]}.npy"
-    if not note.exists():
-        np.save(content := io.BytesIO(), _joined(np.concatenate([signatures(s.documents, tokenizer) for s in stores])))
-        write_file(note, content.getvalue())
-    return np.load(note)
+def cluster_labels(signatures: Signatures, order: Int[np.ndarray, "documents"]) -> Int[np.ndarray, "documents"]:
+    """A number for each document, shared by those that a chain of near-copies joins.
 
-
-def _joined(signed: Signatures) -> np.ndarray:
-    """Within a band's bucket, each document is compared with the one before it."""
-    from scipy.sparse import coo_array, csgraph
-
-    labels = np.arange(len(signed), dtype=np.int32)
-    for keys in _band_keys(signed):
-        order = keys.argsort(kind="stable")
-        pairs = np.stack([order[:-1], order[1:]])[:, np.diff(keys[order]) == 0]
+    Of the documents that agree on a band, each is compared only with the one before it in `order`. So the work is
+    linear in their number even when all of them are alike.
+    """
+    labels = np.arange(len(signatures), dtype=np.int32)
+    for keys in _band_keys(signatures):
+        ranked = order[keys[order].argsort(kind="stable")]
+        tied = np.flatnonzero(np.diff(keys[ranked]) == 0)
+        pairs = np.stack([ranked[tied], ranked[tied + 1]])
         pairs = pairs[:, labels[pairs[0]] != labels[pairs[1]]]
-        links = labels[pairs[:, _alike(signed[pairs[0]], signed[pairs[1]])]]
-        graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(len(signed), len(signed)))
-        labels = csgraph.connected_components(graph, directed=False)[1][labels]
+        links = labels[pairs[:, _alike(signatures, pairs[0], signatures, pairs[1])]]
+        if links.size:
+            from scipy.sparse import coo_array, csgraph
+
+            graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(len(labels), len(labels)))
+            labels = csgraph.connected_components(graph, directed=False)[1][labels]
     return labels
 
 
-def signatures(documents: Documents, tokenizer: Tokenizer) -> Signatures:
-    """For each hash function, 16 bits of its least value on any phrase of the document."""
-    phrase = max(_LEAST_PHRASE_TOKENS, round(_PHRASE_BYTES / max(tokenizer.byte_lengths.mean(), 1)))
-    signed, ends = np.empty((len(documents), len(_ODD)), np.uint16), documents.lengths.cumsum(dtype=np.int64)
-    first = 0
-    while first < len(documents):
-        last = max(first + 1, int(np.searchsorted(ends, ends[first] + _TOKENS_AT_ONCE)))
-        hashes, starts = _phrase_hashes(documents.select(slice(first, last)), phrase)
-        for column, odd in enumerate(_ODD):
-            signed[first:last, column] = np.minimum.reduceat(hashes * odd, starts)
-        progress.report("looking for near-copies", int(ends[last - 1]), documents.tokens)
-        first = last
-    return signed
+def cluster_hashes(hashes: UInt64[np.ndarray, "documents"], labels: np.ndarray) -> UInt64[np.ndarray, "documents"]:
+    """For each document, the content hash of one member of its cluster.
+
+    The member is not the one with the least hash, or large clusters would all fall in the test split.
+    """
+    shuffled = (hashes * MIX).argsort(kind="stable")
+    _, firsts, cluster = np.unique(labels[shuffled], return_index=True, return_inverse=True)
+    chosen = np.empty_like(hashes)
+    chosen[shuffled] = hashes[shuffled[firsts]][cluster]
+    return chosen
 
 
-def _phrase_hashes(documents: Documents, phrase: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of every run of `phrase` tokens, and where each document's begin. A short one is filled up with its end token."""
-    sizes = np.maximum(documents.lengths, phrase).astype(np.int64)
-    places = np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
-    ids = documents.ids[documents.starts.repeat(sizes) + np.minimum(places, documents.lengths.repeat(sizes) - 1)]
-    hashes = np.zeros(len(ids) - phrase + 1, np.uint64)
-    for shift in range(phrase):
-        hashes += ids[shift : shift + len(hashes)]
-        hashes *= _MIX
-        hashes ^= hashes >> np.uint64(29)
-    counts = sizes - phrase + 1
-    inside = (places < counts.repeat(sizes))[: len(hashes)]
-    return (hashes[inside] * _MIX >> np.uint64(32)).astype(np.uint32), counts.cumsum() - counts
+def have_near_copies(signatures: Signatures, others: Iterable[Signatures]) -> Bool[np.ndarray, "documents"]:
+    """Whether each document has a near-copy among `others`, which come in blocks of any size."""
+    found = np.zeros(len(signatures), bool)
+    for block in _at_least(others, max(len(signatures), _DOCUMENTS_AT_ONCE)):
+        for keys, other_keys in zip(_band_keys(signatures), _band_keys(block), strict=True):
+            order = other_keys.argsort(kind="stable")
+            candidates = order[np.searchsorted(other_keys[order], keys).clip(max=len(order) - 1)]
+            tied = np.flatnonzero((other_keys[candidates] == keys) & ~found)
+            found[tied] = _alike(signatures, tied, block, candidates[tied])
+    return found
 
 
-def _band_keys(signed: Signatures) -> Iterator[np.ndarray]:
-    for band in np.split(signed, _BANDS, axis=1):
+def _at_least(blocks: Iterable[Signatures], size: int) -> Iterator[Signatures]:
+    """Each block costs a pass over the documents that are searched for, so small ones are joined."""
+    waiting, count = [], 0
+    for block in filter(len, blocks):
+        waiting.append(block)
+        count += len(block)
+        if count >= size:
+            yield np.concatenate(waiting)
+            waiting, count = [], 0
+    if waiting:
+        yield np.concatenate(waiting)
+
+
+def _band_keys(signatures: Signatures) -> Iterator[np.ndarray]:
+    for band in np.split(signatures, _BANDS, axis=1):
         yield band.astype(np.int64) @ 2 ** (16 * np.arange(_PER_BAND))
 
 
-def _alike(one: Signatures, other: Signatures) -> np.ndarray:
-    return (one == other).sum(1) >= _LEAST_AGREEING
+def _alike(one: Signatures, rows: np.ndarray, other: Signatures, other_rows: np.ndarray) -> np.ndarray:
+    alike = np.empty(len(rows), bool)
+    for start in range(0, len(rows), _DOCUMENTS_AT_ONCE):
+        part = slice(start, start + _DOCUMENTS_AT_ONCE)
+        alike[part] = (one[rows[part]] == other[other_rows[part]]).sum(1) >= _LEAST_AGREEING
+    return alike

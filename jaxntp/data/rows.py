@@ -103,6 +103,10 @@ class Rows:
         layout = self._layout(indices)
         return layout.spread(layout.segments.documents, -1, np.int64)
 
+    def documents_in(self, indices: np.ndarray, /) -> np.ndarray:
+        """The indices, ascending, of the documents that these rows hold some of."""
+        return np.unique(self._segments(np.sort(indices)).documents)
+
     def sample(self, count: int) -> Rows:
         """`count` of the rows, drawn at random and the same at every call; or all, if there are no more."""
         if count >= len(self):

@@ -1,32 +1,27 @@
-"""A run's own corpus again, and the documents that a model is scored on."""
+"""A run's own corpus again."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from etils import epath
 
-from jaxntp.config.data import BeforeShards, DataConfig, FirstReading
+from jaxntp.config.data import BeforeShards, DataConfig, FirstReading, stored_split
 from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, text_name, training_text
 from jaxntp.data.dataset_splits import moved_to
 from jaxntp.data.digests import digest_of
 from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.readers.strings import Strings
-from jaxntp.data.splits import split
 from jaxntp.data.store.cache import cache_entry, fetched, store_key
-from jaxntp.data.store.format import Documents, Store, among, read_versioned
+from jaxntp.data.store.format import Store, read_versioned
 from jaxntp.data.store.pooling import open_pool
 from jaxntp.data.store.preparing import open_store, prepared_store
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.errors import UserError
-
-_log = logging.getLogger(__name__)
 
 
 def reopen_corpus(
@@ -49,11 +44,26 @@ def reopen_corpus(
     config = moved_to(config, sources) if sources else config
     with training_text(config, documents) as text:
         train = _found_store(run, record, "train", text or config.training_sources, config, tokenizer)
-    test = None
+    from_strings = not config.train and (documents is not None or record.get("from_strings", False))
+    return run_corpus(run, config, tokenizer, train, from_strings=from_strings)
+
+
+def run_corpus(
+    run: epath.Path, config: DataConfig, tokenizer: Tokenizer, train: Store, *, from_strings: bool = False
+) -> Corpus:
+    """The run's corpus, given its training store."""
+    record, test = read_versioned(run / RECORD_FILE), None
     if "test" in record["stores"]:
         test = _found_store(run, record, "test", config.test, config, tokenizer)
-    from_strings = not config.train and (documents is not None or record.get("from_strings", False))
-    return Corpus(config, tokenizer, train, test, from_strings=from_strings)
+    if "held_out" not in record:
+        config = dataclasses.replace(config, split=stored_split(record.get("split")))
+    corpus = Corpus(config, tokenizer, train, test, from_strings=from_strings)
+    if record.get("order", corpus.order) != corpus.order:
+        raise UserError(
+            f"{run} held out the end of its text, and the same text is now in another order. Give its files in the "
+            f"order that they had: {text_name(record['sources']['train'], from_strings)}."
+        )
+    return corpus
 
 
 def _found_store(
@@ -119,73 +129,8 @@ def _kept_store(run: epath.Path, wanted: dict[str, Any], tokenizer: Tokenizer) -
     return fetched(digest_of(key), run / TOKENS_FOLDER, lambda: tokenizer)
 
 
-def documents_to_score(
-    sources: Sequence[str],
-    tokenizer: Tokenizer,
-    config: DataConfig,
-    *,
-    run_folder: epath.PathLike | None = None,
-) -> Documents:
-    """Every document of `sources`; but if they are the training corpus of the run in `run_folder`, its test split."""
-    store = open_store(sources, config, tokenizer)
-    if run_folder is None:
-        return store.documents
-    run = epath.Path(run_folder)
-    record, name = read_versioned(run / RECORD_FILE), ", ".join(sources)
-    if store.text_fingerprint != record["stores"]["train"]["text_fingerprint"]:
-        hashes = np.concatenate([store.documents.hashes, store.cut_files])
-        if count := trained_on(run, hashes, store.text_fingerprint).sum():
-            _log.warning(
-                "%s overlaps this run's training text. Documents in both, scored all the same: %d", name, count
-            )
-        return store.documents
-    _log.info("%s is the corpus that this run was trained on, so its test split is scored", name)
-    if "test" not in record["stores"]:
-        return split(store, None, tokenizer, config, name).test
-    as_trained = dataclasses.replace(config, **record["reader"])
-    return _found_store(run, record, "test", config.test, as_trained, tokenizer).documents
-
-
-def trained_on(run: epath.Path, hashes: np.ndarray, text_fingerprint: str, split: str = "document") -> np.ndarray:
-    """True for each of a text's documents, as `data.split` hashes them, that the run may well have trained on.
-
-    Another text than the run's is compared only if the run's tokens are at hand: a corpus is not read again for this.
-    """
-    record = read_versioned(run / RECORD_FILE)
-    stores, own_split = record["stores"], record.get("split", "document")
-    inside = _in_training_range(record, hashes)
-    if text_fingerprint == stores["train"]["text_fingerprint"]:
-        return inside | (own_split != split)
-    if text_fingerprint != stores.get("test", {}).get("text_fingerprint") and (trained := _trained_store(run)):
-        inside |= own_split != "document"
-        return (among(hashes, trained.documents.hashes) & inside) | among(hashes, trained.cut_files)
-    return np.zeros(len(hashes), bool)
-
-
-def trained_on_files(run: epath.Path, store: Store) -> bool:
-    """Whether the run is known to have trained on the store's files cut into other documents, which hashes miss."""
-    trained = _trained_store(run)
-    if trained is None or trained.manifest["reader"]["field"] != store.manifest["reader"]["field"]:
-        return False
-    return any(store.cuts_otherwise(each.get("content_digest"), each["text_fingerprint"]) for each in trained.texts)
-
-
-def trained_documents(run: epath.Path) -> Documents | None:
-    """Those that the run may well have trained on, if its tokens are at hand."""
-    if (store := _trained_store(run)) is None:
-        return None
-    record, documents = read_versioned(run / RECORD_FILE), store.documents
-    if record.get("split") == "cluster":
-        return documents
-    return documents.select(_in_training_range(record, documents.hashes))
-
-
-def _in_training_range(record: dict[str, Any], hashes: np.ndarray) -> np.ndarray:
-    first, last = (np.uint64(int(bound, 16)) for bound in record["splits"]["train"]["hashes"])
-    return (hashes >= first) & (hashes <= last)
-
-
-def _trained_store(run: epath.Path) -> Store | None:
+def trained_store(run: epath.Path) -> Store | None:
+    """The run's training store, if it can be had without reading the text again."""
     record, tokenizer = read_versioned(run / RECORD_FILE), load_tokenizer(run)
     if not record["sources"]["train"]:
         with contextlib.suppress(MissingSource):

@@ -1,109 +1,208 @@
-"""Which documents are for testing, for training and for the tokenizer. Only their content hashes decide.
+"""Which documents are for testing, for training and for the tokenizer. docs/data.md describes each method.
 
-With `data.split=cluster`, near-copies first take the hash of one of their number, and are copies from then on.
+In a split, near-copies stand under the hash of their cluster, so that whatever counts copies once counts them once.
+The pieces of a held-out end are numbered in reading order instead.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import fractions
+import io
 import math
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
+from jaxntp.config.checks import require
 from jaxntp.config.data import DataConfig
+from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import HASHES
-from jaxntp.data.near_copies import clusters
+from jaxntp.data.held_out import in_clusters, in_reading_order, whole_store
+from jaxntp.data.near_copies import have_near_copies
 from jaxntp.data.store.format import Documents, Store, among
-from jaxntp.data.tokenizers.kinds import ByteTokenizer, Tokenizer
+from jaxntp.data.store.sketching import Method, sketches_of
+from jaxntp.data.store.tokenizer_share import in_first_half, offsets_in_parts
+from jaxntp.data.token_clusters import clustered, token_labels
+from jaxntp.data.tokenizers.kinds import ByteTokenizer, Fit, Tokenizer
+from jaxntp.data.writes import write_file
 from jaxntp.errors import UserError
+from jaxntp.machine import cache_folder
 
 Origin = Literal["not_fitted", "held_out", "saw_test", "saw_train", "unknown"]
+_DOCUMENTS_AT_ONCE = 2**18
 
 
 class Splits(NamedTuple):
     train: Documents
     test: Documents
     tokenizer: Documents
+    method: Method
     overlap: int
-    """Documents of the training source that are in the test source too, and so not in `train`."""
+    """Documents of the training source that are in the test source too, or nearly, and so not in `train`."""
     tokenizer_origin: Origin
+    tokenizer_took_clusters: bool
+    """The tokenizer was given documents one by one, so large clusters were likelier to be kept from the test split."""
 
 
 def split(store: Store, test_store: Store | None, tokenizer: Tokenizer, config: DataConfig, name: str) -> Splits:
-    """In the order of the hashes: the test split, the training split, then the tokenizer's part."""
-    documents = store.documents
+    """`name` is the training text's, for messages."""
+    texts = [each["text_fingerprint"] for each in store.texts]
+    fit = tokenizer.fit if tokenizer.fit and tokenizer.fit.text_fingerprint in texts else None
+    method = sketches_of(store).method if config.split == "auto" else cast(Method, config.split)
+    is_fitted, overlap = _fitted(store, fit, method), 0
+    origin: Origin = "held_out" if fit else "not_fitted" if isinstance(tokenizer, ByteTokenizer) else "unknown"
+    if method == "token_cluster":
+        train, test, overlap = _by_token_cluster(store, test_store, tokenizer, is_fitted, config, name)
+    elif test_store is not None:
+        train, test, overlap, method = _with_test_source(store, test_store, ~is_fitted, method, config, name)
+    elif method == "document":
+        train, test = _by_hash(store.documents, int((~is_fitted).sum()), config, name)
+    elif method == "end":
+        is_test = _in_end(store, config.test_share)
+        origin = "saw_test" if (is_fitted & is_test).any() else origin
+        is_fitted &= ~is_test
+        train, test = store.documents.select(~is_fitted & ~is_test), in_reading_order(store.documents.select(is_test))
+    elif (is_test := _in_test_clusters(store, is_fitted, config.test_share)).any():
+        train, test = in_clusters(store, ~is_fitted & ~is_test), in_clusters(store, is_test)
+    else:
+        return split(store, None, tokenizer, dataclasses.replace(config, split="document"), name)
+    if not len(train):
+        raise _too_few(store.documents, name, config)
+
+    fitted = store.documents.select(is_fitted)
+    if test_store and test_store.holds(fitted).any():
+        origin = "saw_test"
+    for part, verdict in ((test_store, "saw_test"), (store, "saw_train")):
+        if part and tokenizer.fit and part.cuts_otherwise(tokenizer.fit.content_digest, tokenizer.fit.text_fingerprint):
+            origin = cast(Origin, verdict)
+    took_clusters = False
+    if fit and test_store is None and method in ("near_copies", "token_cluster") and fit.split != method:
+        took_clusters = method == "token_cluster" or bool(train.repeats.any() or test.repeats.any())
+    train, test = (part.select(slice(config.max_documents)) for part in (train, test))
+    kept = math.ceil(fractions.Fraction(str(config.fraction)) * len(train))
+    return Splits(train.select(slice(kept)), test, fitted, method, overlap, origin, took_clusters)
+
+
+def _fitted(store: Store, fit: Fit | None, method: Method) -> np.ndarray:
+    """True for each document that is set aside for the tokenizer."""
+    if fit is None:
+        return np.zeros(len(store.documents), bool)
+    fitted = store.documents.hashes >= np.uint64(fit.first_hash)
+    if fit.split == method == "near_copies" and fit.text_fingerprint == store.text_fingerprint:
+        sketches = sketches_of(store)
+        return store.in_hash_order((sketches.clusters >= np.uint64(fit.first_hash)) & ~sketches.train_only)
+    if fit.split == method == "end" and fit.order == sketches_of(store).order:
+        return fitted & store.in_hash_order(in_first_half(sketches_of(store).sizes, store.part_numbers))
+    return fitted
+
+
+def _by_hash(documents: Documents, end: int, config: DataConfig, name: str) -> tuple[Documents, Documents]:
+    """The training and the test documents among the first `end`: the lowest hashes are for testing."""
 
     def count_below(content_hash: int, side: Literal["left", "right"] = "left") -> int:
         return int(np.searchsorted(documents.hashes, np.uint64(content_hash), side))
 
-    texts = [each["text_fingerprint"] for each in store.texts]
-    fit = tokenizer.fit if tokenizer.fit and tokenizer.fit.text_fingerprint in texts else None
-    end = count_below(fit.first_hash) if fit else len(documents)
-    fitted, overlap = documents.select(slice(end, None)), 0
-    first_trained = int(config.test_share * HASHES)
-    labels = clusters([store, *filter(None, [test_store])], tokenizer) if config.split == "cluster" else None
+    # In a tiny corpus chance may leave a split empty. It then gets one document, with that one's copies.
+    least, most = count_below(documents.hashes[0], "right"), count_below(documents.hashes[max(end - 1, 0)])
+    if least > most:
+        raise _too_few(documents, name, config)
+    start = min(max(count_below(int(config.test_share * HASHES)), least), most)
+    return documents.select(slice(start, end)), documents.select(slice(start))
+
+
+def _in_test_clusters(store: Store, is_fitted: np.ndarray, test_share: float) -> np.ndarray:
+    """True in the clusters with the lowest hashes. Nowhere, if no cluster can be spared."""
+    sketches = sketches_of(store)
+    clusters = store.in_hash_order(sketches.clusters)
+    free = ~store.in_hash_order(sketches.train_only) & ~np.isin(clusters, clusters[is_fitted])
+    if not free.any():
+        return free
+    # In a tiny corpus chance may leave a split empty. It then gets one cluster.
+    is_test = free & ((clusters < np.uint64(int(test_share * HASHES))) | (clusters == clusters[free].min()))
+    return is_test & (clusters < clusters[is_test].max()) if (is_test | is_fitted).all() else is_test
+
+
+def _in_end(store: Store, test_share: float) -> np.ndarray:
+    """True in the last share of the text, or of each part of a mixture. Only sizes decide, never content."""
+    sizes = sketches_of(store).sizes
+    starts, totals = offsets_in_parts(sizes, store.part_numbers)
+    return store.in_hash_order(((starts >= (1 - test_share) * totals) | (starts + sizes == totals)) & (starts > 0))
+
+
+def _with_test_source(
+    store: Store, test_store: Store, available: np.ndarray, method: Method, config: DataConfig, name: str
+) -> tuple[Documents, Documents, int, Method]:
+    """Also how many training documents were left out as test documents, and the method that describes the test ones."""
+    shared = _shared_with(test_store, store, available, config, name)
+    test, by_cluster = test_store.documents, method == "near_copies"
+    if config.split != "document":
+        near = shared | (available & near_copies_in(store, test_store))
+        # Text from one template has nothing left without the near-copies, so it loses only the exact ones.
+        if near.sum() == available.sum() or (method == "document" and (near & ~shared).any()):
+            method = "document"
+        else:
+            held_out = whole_store(test_store, in_order=config.split == "end")
+            shared, test, method = near, held_out.documents, held_out.method
+    kept = available & ~shared
+    return in_clusters(store, kept) if by_cluster else store.documents.select(kept), test, int(shared.sum()), method
+
+
+def _shared_with(test_store: Store, store: Store, available: np.ndarray, config: DataConfig, name: str) -> np.ndarray:
+    """True for each of the `available` training documents that is in the test source too."""
+    if not available.any():
+        raise _too_few(store.documents, name, config)
+    require(
+        not among(store.cut_files, test_store.documents.hashes).any(),
+        f"The sources overlap: a document of data.test is a whole file of {name}, which is trained on in pieces. "
+        "Take that file out of one of them.",
+    )
+    shared = available & test_store.holds(store.documents)
+    require(shared.sum() < available.sum(), _overlap_wholly(name))
+    return shared
+
+
+def near_copies_in(store: Store, other: Store) -> np.ndarray:
+    """True for each of the store's documents that has a near-copy in `other`. The answer is kept in the cache."""
+    key = digest_of([each.manifest[key] for each in (store, other) for key in ("files", "tokenizer")])
+    note = cache_folder() / "near-copies" / f"{key[:32]}.npy"
+    if not note.exists():
+        own, others = sketches_of(store).signatures, sketches_of(other).signatures
+        size = max(_DOCUMENTS_AT_ONCE, min(len(own), len(others)))
+        own_blocks, other_blocks = (np.split(each, range(size, len(each), size)) for each in (own, others))
+        found = np.concatenate([have_near_copies(block, other_blocks) for block in own_blocks])
+        np.save(content := io.BytesIO(), store.in_hash_order(found))
+        write_file(note, content.getvalue())
+    return np.load(note)
+
+
+def _by_token_cluster(
+    store: Store, test_store: Store | None, tokenizer: Tokenizer, is_fitted: np.ndarray, config: DataConfig, name: str
+) -> tuple[Documents, Documents, int]:
+    documents, end = store.documents, int((~is_fitted).sum())
+    labels = token_labels([store, *filter(None, [test_store])], tokenizer)
     if test_store is None:
-        if labels is not None and end:
-            documents = _clustered(documents.select(slice(end)), labels[:end], labels[end:], first_trained)
-        # In a tiny corpus chance may leave a split empty. It then gets one document, with that one's copies.
-        least, most = count_below(documents.hashes[0], "right"), count_below(documents.hashes[max(end - 1, 0)])
-        if least > most:
-            raise _too_few(documents, name, config)
-        start = min(max(count_below(first_trained), least), most)
-        test, train = documents.select(slice(start)), documents.select(slice(start, end))
-    else:
-        test, train = test_store.documents, documents.select(slice(end))
-        if not len(train):
-            raise _too_few(documents, name, config)
-        if among(store.cut_files, test.hashes).any():
-            raise UserError(
-                f"The sources overlap: a document of data.test is a whole file of {name}, which is trained on "
-                "in pieces. Take that file out of one of them."
-            )
-        shared = test_store.holds(train)
-        if labels is not None:
-            shared |= np.isin(labels[:end], labels[len(documents) :])
-        if shared.all():
-            raise UserError(
-                f"The sources overlap wholly: every training document of {name} is in data.test too"
-                f"{', or nearly' * (labels is not None)}. "
-                "Give data.test other text, or leave it out to hold out a share."
-            )
-        overlap = int(shared.sum())
-        train = train.select(~shared) if overlap else train
-        if labels is not None:
-            train, test = _clustered(train, labels[:end][~shared]), _clustered(test, labels[len(documents) :])
-
-    origin: Origin = "not_fitted" if isinstance(tokenizer, ByteTokenizer) else "unknown"
-    if fit:
-        origin = "saw_test" if test_store and test_store.holds(fitted).any() else "held_out"
-    for part, verdict in ((test_store, "saw_test"), (store, "saw_train")):
-        if part and tokenizer.fit and part.cuts_otherwise(tokenizer.fit.content_digest, tokenizer.fit.text_fingerprint):
-            origin = cast(Origin, verdict)
-    train, test = (part.select(slice(config.max_documents)) for part in (train, test))
-    kept = math.ceil(fractions.Fraction(str(config.fraction)) * len(train))
-    return Splits(train.select(slice(kept)), test, fitted, overlap, origin)
+        if end:
+            first_trained = int(config.test_share * HASHES)
+            documents = clustered(documents.select(slice(end)), labels[:end], labels[end:], first_trained)
+        return *_by_hash(documents, end, config, name), 0
+    labels, test_labels = np.split(labels, [len(documents)])
+    shared = _shared_with(test_store, store, ~is_fitted, config, name) | (~is_fitted & np.isin(labels, test_labels))
+    kept = ~is_fitted & ~shared
+    require(kept.any(), _overlap_wholly(name, ", or nearly"))
+    train, test = clustered(documents.select(kept), labels[kept]), clustered(test_store.documents, test_labels)
+    return train, test, int(shared.sum())
 
 
-def _clustered(documents: Documents, labels: np.ndarray, for_training: Any = (), first_trained: int = 0) -> Documents:
-    """Each under the hash of a member of its cluster. Not the least, or large clusters would all be test documents.
-
-    The clusters `for_training`, which the tokenizer has seen, get a hash from `first_trained` upwards.
-    """
-    shuffled = (documents.hashes * np.uint64(0x9E3779B97F4A7C15)).argsort(kind="stable")
-    _, firsts, cluster = np.unique(labels[shuffled], return_index=True, return_inverse=True)
-    hashes = np.empty_like(documents.hashes)
-    hashes[shuffled] = documents.hashes[shuffled[firsts]][cluster]
-    if (room := int(documents.hashes[-1]) - first_trained) > 0:
-        moved = np.isin(labels, for_training) & (hashes < first_trained)
-        hashes[moved] = np.uint64(first_trained) + hashes[moved] % np.uint64(room)
-    return dataclasses.replace(documents, hashes=hashes).select(hashes.argsort(kind="stable"))
+def _overlap_wholly(name: str, how: str = "") -> str:
+    return (
+        f"The sources overlap wholly: every training document of {name} is in data.test too{how}. "
+        "Give data.test other text, or leave it out to hold out a share."
+    )
 
 
 def _too_few(documents: Documents, name: str, config: DataConfig) -> UserError:
-    what = "clusters of near-copies" if config.split == "cluster" else "different documents"
+    what = "clusters of near-copies" if config.split == "token_cluster" else "different documents"
     return UserError(
         f"There are too few {what} ({len(documents) - documents.repeats.sum()}) in {name}: training, "
         "testing and a trained tokenizer each need their own. Give more, or cut the text into shorter ones; "

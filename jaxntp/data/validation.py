@@ -40,8 +40,7 @@ class Validation:
                 f"data.validation.{name} is other text than {run} has scored under that name. Give it a new name.",
             )
             documents, trained = store.documents, corpus.train_store
-            # Under clusters the split's hashes are no longer the documents' own, so its whole source is left out.
-            hashes = (trained.documents if config.split == "cluster" else corpus.train).hashes
+            hashes = (trained.documents if config.split == "token_cluster" else trained.as_stored(corpus.train)).hashes
             seen = among(documents.hashes, hashes) | among(documents.hashes, trained.cut_files)
             require(
                 not seen.all() and not among(store.cut_files, hashes).any(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 
-def documents_lines(name: str, described: dict[str, Any]) -> list[str]:
+def documents_lines(name: str, described: dict[str, Any], copies: str = "exact copies") -> list[str]:
     """Of one entry of a corpus record's `splits`."""
     lengths = described["lengths"]
     lines = [
@@ -14,7 +14,7 @@ def documents_lines(name: str, described: dict[str, Any]) -> list[str]:
         f"p99 {lengths['p99']:,}, longest {lengths['p100']:,}"
     ]
     if described["duplicates"]:
-        lines.append(f"  exact copies of another document: {described['duplicates']:,}")
+        lines.append(f"  {copies} of another document: {described['duplicates']:,}")
     if described["dependent_pieces"]:
         lines.append(f"  pieces of a long file, which are not independent: {described['dependent_pieces']:,}")
     return lines
@@ -31,10 +31,12 @@ def corpus_lines(record: dict[str, Any]) -> list[str]:
     """Of `Corpus.record()`."""
     tokenizer, splits = record["tokenizer"], record["splits"]
     own = splits["tokenizer"]["documents"]
+    copies = "copies or near-copies" if record.get("split", "").endswith(("copies", "cluster")) else "exact copies"
     return [
         f"tokenizer: {tokenizer['kind']}, {tokenizer['vocab_size']:,} tokens"
         + f", trained on {own:,} documents set aside for it" * bool(own),
-        *documents_lines("train", splits["train"]),
-        *documents_lines("test", splits["test"]),
+        *documents_lines("train", splits["train"], copies),
+        *documents_lines("test", splits["test"], copies),
+        *(["  the test split is the end of the text"] if "order" in record else []),
         rows_line(record, record["packing"]),
     ]

@@ -83,6 +83,8 @@ def new_inputs(config: Config, start: LanguageModel | None, documents: Iterable[
 def resumed_inputs(config: Config, run: RunFolder, stored: Config, documents: Iterable[str] | None) -> Inputs:
     """Refuses another config or corpus. The same corpus may be somewhere else: its fingerprint decides."""
     config = dataclasses.replace(config, data=data.with_own_splits(config.data, stored.data))
+    if config.data.split == "auto":  # the default may have been another when the run began
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, split=stored.data.split))
     asked, before = config.data, stored.data
     weights = [{name: part.weight for name, part in each.mixture.items()} for each in (asked, before)]
     if asked.training_sources and bool(asked.test) == bool(before.test) and weights[0] == weights[1]:

@@ -53,6 +53,7 @@ def _keep(run: RunFolder, shorter: RunFolder, stored: Config, corpus: data.Corpu
     (shorter.path / "checkpoints").mkdir(parents=True, exist_ok=True)
     write_whole(shorter.path / "checkpoints" / ".keep", b"")  # an object store has no empty folders to move into
     corpus.save(shorter.path)
+    data.copy_record(run.path, shorter.path)
     shorter.write_config(stored)
     for name in _COPIED:
         if (run.path / name).exists() and not shorter.is_finished():

@@ -98,6 +98,7 @@ def opened(
         target = abstract_state(config, mesh, optimizer)
         if stored is not None and stored.train.steps != config.train.steps:
             rewind(run, stored, inputs.corpus, _items(target))
+        hosts.on_first(lambda: _record_training(run, inputs, mixture))
         hosts.on_first(lambda: _write_start(run, inputs, stored, described, execution))
         hosts.on_first(lambda: validation.save(run.path))
         _stored_config(run)  # refuses a folder that the other hosts cannot see
@@ -209,6 +210,13 @@ def _settings_hash(config: Config) -> str:
     settings = {key: value for key, value in config.flat().items() if key not in _PLACES}
     settings["weights"] = sorted((name, part.weight) for name, part in config.data.mixture.items())
     return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
+
+
+def _record_training(run: RunFolder, inputs: Inputs, mixture: data.Mixture) -> None:
+    """Before any step, so that no checkpoint has seen more than the record says."""
+    settings = inputs.config.train
+    rows = (settings.steps or 0) * settings.batch_size
+    data.record_training(run.path, inputs.corpus, mixture, rows=rows, seed=settings.seed, start=settings.init_from)
 
 
 def _write_start(

@@ -34,7 +34,9 @@ class ScoredText(NamedTuple):
     """Documents that the model's run has seen."""
 
 
-def text_to_score(model: LanguageModel, sources: Sequence[str], config: DataConfig, *, may_stream: bool) -> ScoredText:
+def text_to_score(
+    model: LanguageModel, sources: Sequence[str], config: DataConfig, *, may_stream: bool, keep_seen: bool = False
+) -> ScoredText:
     """The text of `sources`, or without any the test split of the model's run. Each host prepares its own.
 
     If `may_stream`, a few plain text files are each one stream, unless the model's run has seen some of their text.
@@ -44,8 +46,8 @@ def text_to_score(model: LanguageModel, sources: Sequence[str], config: DataConf
         run, tokenizer = model.run and model.run.path, model.tokenizer
         require(bool(run or sources), "This model was not trained here, so it has no test split. Give --data SOURCE.")
         files = scored_text.stream_files(sources, config) if may_stream else []
-        if run is not None or not files:
-            documents, left_out = _unseen_documents(model, sources, config)
+        if (run is not None and not keep_seen) or not files:
+            documents, left_out = _unseen_documents(model, sources, config, keep_seen)
             if left_out or not files:
                 origin = sources or config.test or config.training_sources
                 sizes = scored_text.document_bytes(documents, tokenizer, origin, config)
@@ -59,13 +61,16 @@ def text_to_score(model: LanguageModel, sources: Sequence[str], config: DataConf
     return text
 
 
-def _unseen_documents(model: LanguageModel, sources: Sequence[str], config: DataConfig) -> tuple[data.Documents, int]:
+def _unseen_documents(
+    model: LanguageModel, sources: Sequence[str], config: DataConfig, keep_seen: bool
+) -> tuple[data.Documents, int]:
     run = model.run and model.run.path
     if not sources:
         assert run is not None
-        return data.reopen_corpus(run, config).test, 0
-    documents = data.documents_to_score(sources, model.tokenizer, config, run_folder=run)
-    return documents, len(data.open_store(sources, config, model.tokenizer).documents) - len(documents)
+        corpus = data.reopen_corpus(run, config)
+        return corpus.test_store.as_stored(corpus.test), 0
+    found = data.text_to_score(sources, model.tokenizer, config, run_folder=None if keep_seen else run)
+    return found.documents, found.left_out
 
 
 def score_lengths(

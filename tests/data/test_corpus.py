@@ -9,7 +9,7 @@ import pytest
 
 from jaxntp.config import DataConfig
 from jaxntp.data import absolute_sources, documents_to_score, load_tokenizer, open_corpus, reopen_corpus
-from jaxntp.data.store import preparing
+from jaxntp.data.store import preparing, tokenizer_share
 from jaxntp.errors import UserError
 
 
@@ -28,12 +28,12 @@ def test_the_order_and_the_division_of_files_change_nothing(jsonl, prose):
 
 
 def test_copies_stay_together_and_the_tokenizer_sees_only_its_own_part(jsonl, prose, texts_of, monkeypatch):
-    seen, train_tokenizer = [], preparing.train_tokenizer
+    seen, train_tokenizer = [], tokenizer_share.train_tokenizer
     monkeypatch.setattr(
-        preparing, "train_tokenizer", lambda texts, size: seen.extend(texts) or train_tokenizer(seen, size)
+        tokenizer_share, "train_tokenizer", lambda texts, size: seen.extend(texts) or train_tokenizer(seen, size)
     )
     texts = prose(1000, words=5)
-    corpus = corpus_of(jsonl([*texts, *(f"<s>{text}</s>" for text in texts)]), test_share=0.2)
+    corpus = corpus_of(jsonl([*texts, *(f"<s>{text}</s>" for text in texts)]), test_share=0.2, split="document")
     train, test = texts_of(corpus.train, corpus.tokenizer), texts_of(corpus.test, corpus.tokenizer)
     assert sorted([*set(train), *set(test), *seen]) == sorted(texts)
     assert 160 < len(test) / 2 < 240
@@ -145,7 +145,7 @@ def test_a_run_finds_its_corpus_in_the_cache_or_the_text_or_says_what_it_needs(r
         reopen_corpus(folder, config)
 
 
-def test_the_runs_own_corpus_is_scored_on_its_test_split_and_other_text_whole(run, jsonl, prose, caplog):
+def test_the_runs_own_corpus_is_scored_on_its_test_split_and_is_left_out_of_other_text(run, jsonl, prose, caplog):
     folder, config, corpus = run
     caplog.set_level(logging.INFO, "jaxntp")
 
@@ -156,8 +156,7 @@ def test_the_runs_own_corpus_is_scored_on_its_test_split_and_other_text_whole(ru
     assert not caplog.text
     assert scored(prose(100)[::-1]).hashes.tolist() == corpus.test.hashes.tolist()
     assert "its test split is scored" in caplog.text
-    assert len(scored(prose(101))) == 101
-    assert f"scored all the same: {len(corpus.train)}" in caplog.text
+    assert len(scored(prose(101))) == 1 and "left out 100 of 101" in caplog.text
 
 
 def test_a_run_with_a_test_source_is_scored_on_that_when_given_its_training_text(tmp_path, jsonl, prose, texts_of):

@@ -13,6 +13,8 @@ from jaxntp.runs.metrics import read_metrics
 from tests.released.record import interface
 
 RELEASES = sorted(Path(__file__).parent.glob("*.json"))
+CHANGED_DEFAULTS = {"data.split": "auto"}
+"""CHANGELOG.md gives the upgrade step for each."""
 each_release = {"params": RELEASES, "ids": [release.stem for release in RELEASES]}
 
 
@@ -67,7 +69,8 @@ def test_every_flag_keeps_its_default_and_its_choices(interfaces):
 def test_every_key_keeps_its_default_and_its_value_in_each_preset(interfaces):
     released, today = (each["configs"] for each in interfaces)
     for preset, settings in released.items():
-        assert {key: today[preset][key] for key in settings} == settings, preset
+        changed = {key: value for key, value in CHANGED_DEFAULTS.items() if key in settings}
+        assert {key: today[preset][key] for key in settings} == settings | changed, preset
 
 
 def test_a_finished_run_and_a_prepared_corpus_give_the_same_losses(printed, result):

@@ -70,6 +70,7 @@ class Text:
         else:
             unit = "file" if config.documents == "auto" else config.documents
             self.name, self.config, self.parts = STANDARD_LIBRARY, DataConfig(documents=unit), standard_library()
+        self.split, self.order_matters = config.split, False
         self.left_out = LeftOut()
         """In the latest pass."""
         self.cut_files: set[int] = set()
@@ -88,8 +89,14 @@ class Text:
         return text
 
     def digest(self, config: DataConfig | None = None) -> str:
-        """Of the content and of how it is read, but not of its place or order."""
-        return digest_of([self.contents, list(reader_settings(config or self.config).values())])
+        """Of the content and of how it is read, but not of its place, nor of its order unless that matters."""
+        contents = [*self.contents, self.order] if self.order_matters else self.contents
+        return digest_of([contents, list(reader_settings(config or self.config).values())])
+
+    @property
+    def order(self) -> str | None:
+        """A digest of the order of the files, if several are read whole."""
+        return digest_of(self.part_digests) if len(self.contents) > 1 else None
 
     @property
     def contents(self) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxntp import progress
+from jaxntp.config.data import Split
 from jaxntp.data import locks
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.places import Place
@@ -21,6 +22,7 @@ from jaxntp.data.store.format import (
     ARRAY_FILES,
     FORMAT_VERSION,
     MANIFEST,
+    SKETCH_FILES,
     UNFINISHED,
     DamagedStore,
     Store,
@@ -34,7 +36,7 @@ from jaxntp.machine import cache_folder
 _log = logging.getLogger(__name__)
 
 LOCK = ".jaxntp-lock"
-_STORE_FILES = (MANIFEST, *ARRAY_FILES, INFO_FILE, "tokenizer.model", "tokenizer.json")
+_STORE_FILES = (MANIFEST, *ARRAY_FILES, *SKETCH_FILES, INFO_FILE, "tokenizer.model", "tokenizer.json")
 
 
 def cache_entry(key: str) -> Path:
@@ -104,8 +106,11 @@ def _remove_store(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def store_key(text_digest: str, tokenizer: Tokenizer | int) -> str:
-    return digest_of([FORMAT_VERSION, text_digest, tokenizer if isinstance(tokenizer, int) else tokenizer.fingerprint])
+def store_key(text_digest: str, tokenizer: Tokenizer | int, split: Split = "document") -> str:
+    """A number asks for a tokenizer to be trained, on documents that depend on the split."""
+    if isinstance(tokenizer, Tokenizer):
+        return digest_of([FORMAT_VERSION, text_digest, tokenizer.fingerprint])
+    return digest_of([FORMAT_VERSION, text_digest, tokenizer, *([split] if split in ("auto", "end") else [])])
 
 
 def fetched(key: str, source: Place, tokenizer: Callable[[], Tokenizer]) -> Store:
@@ -137,5 +142,5 @@ def copy_store(store: Store, tokenizer: Tokenizer, target: Place) -> None:
 def _copy_arrays(source: Place, target: Place, manifest: dict[str, Any], stage: str) -> None:
     size = manifest["tokens"] * int(manifest["token_type"][-1])
     advance = progress.counter(stage, size)
-    for name in ARRAY_FILES:
+    for name in (*ARRAY_FILES, *(name for name in SKETCH_FILES if (source / name).exists())):
         copy_file(source / name, target / name, advance if name == "tokens.bin" else None)

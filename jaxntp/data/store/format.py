@@ -25,6 +25,16 @@ SHARES = ".jaxntp-shares"
 COLUMNS = {"hashes": "<u8", "starts": "<i8", "lengths": "<i4", "cuts": "u1"}
 """One entry per document, in the order of the content hashes."""
 ARRAY_FILES = tuple(f"{name}.bin" for name in ("tokens", *COLUMNS))
+SKETCH_COLUMNS = {
+    "sizes": "<i4",
+    "signatures": "<u2",
+    "passage_ends": "<i8",
+    "passages": "<u8",
+    "clusters": "<u8",
+    "train_only": "?",
+}
+"""In reading order. A store may lack them, since they can be computed from its tokens."""
+SKETCH_FILES = tuple(f"{name}.bin" for name in SKETCH_COLUMNS)
 
 
 class DamagedStore(UserError):
@@ -102,6 +112,16 @@ def among(hashes: np.ndarray, ascending: np.ndarray) -> np.ndarray:
     return ascending[np.searchsorted(ascending, hashes).clip(max=len(ascending) - 1)] == hashes
 
 
+def part_ends(manifest: dict[str, Any]) -> list[int]:
+    """Where the tokens of each part of a mixture end. A plain corpus is one part."""
+    return np.cumsum([part["tokens"] for part in manifest.get("parts", {"": manifest}).values()]).tolist()
+
+
+def mapped_documents(folder: Path, token_type: str) -> Documents:
+    types = {"tokens": token_type, **COLUMNS}
+    return Documents(*(np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r")) for name, dtype in types.items()))
+
+
 class Store:
     """A finished store, checked against the digests in its manifest."""
 
@@ -117,10 +137,39 @@ class Store:
         self.text_fingerprint: str = self.manifest["text_fingerprint"]
         self.cut_files = np.array([int(digits, 16) for digits in self.manifest["cut_files"]], np.uint64)
         """The content hashes, as wholes, of the files that are here in pieces."""
-        types = {"tokens": self.manifest["token_type"], **COLUMNS}
-        self.documents = Documents(
-            *(np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r")) for name, dtype in types.items())
-        )
+        self.documents = mapped_documents(folder, self.manifest["token_type"])
+
+    @functools.cached_property
+    def reading_order(self) -> np.ndarray:
+        """The indices of the documents, in the order in which they were read."""
+        return self.documents.starts.argsort()
+
+    def in_hash_order(self, column: np.ndarray) -> np.ndarray:
+        """From a value for each document in reading order, to the order of `documents`."""
+        ordered = np.empty_like(column)
+        ordered[self.reading_order] = column
+        return ordered
+
+    def positions(self, documents: Documents) -> np.ndarray:
+        """The places in the reading order of some of this store's documents."""
+        return np.searchsorted(self._starts_as_read, documents.starts)
+
+    @functools.cached_property
+    def _starts_as_read(self) -> np.ndarray:
+        return self.documents.starts[self.reading_order]
+
+    def content_hashes(self, documents: Documents) -> np.ndarray:
+        """Of some of this store's documents, which in a split may stand under other hashes."""
+        return self.documents.hashes[self.reading_order[self.positions(documents)]]
+
+    def as_stored(self, documents: Documents) -> Documents:
+        """Some of this store's documents with their own content hashes, and in that order."""
+        return self.documents.select(np.sort(self.reading_order[self.positions(documents)]))
+
+    @property
+    def part_numbers(self) -> np.ndarray:
+        """Which part of a mixture each document is in, in reading order."""
+        return np.searchsorted(part_ends(self.manifest), self._starts_as_read, "right")
 
     def holds(self, documents: Documents) -> np.ndarray:
         """True for each of `documents` that is here too, whole or as a file in pieces."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,13 @@ from jaxntp.data.readers.sources import LeftOut, Text
 from jaxntp.data.store.cache import store_key
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.store.preparing import (
-    given_or_trained,
     prepared_store,
     require_tokenizer,
     store_of,
     through_cache,
     with_tokenizer,
 )
+from jaxntp.data.store.tokenizer_share import given_or_trained
 from jaxntp.data.store.writing import Encoded, stored, write_arrays
 from jaxntp.data.tokenizers.kinds import Tokenizer
 
@@ -42,13 +41,12 @@ def open_pool(config: DataConfig, tokenizer: Tokenizer | int, limit: int | None 
     digest = digest_of(digests | {name: store.manifest["files_digest"] for name, store in prepared.items()})
 
     def write(folder: Path) -> dict[str, Any]:
-        sample = itertools.chain.from_iterable(text.documents("sampling for the tokenizer") for text in texts.values())
-        chosen, first_hash = given_or_trained(tokenizer, sample)
+        chosen, share = given_or_trained(tokenizer, list(texts.values()), config.split, folder)
         stores = [prepared.get(name) or store_of(texts[name], chosen) for name in sources]
         manifests = dict(zip(sources, (store.manifest for store in stores), strict=True))
         contents = [each.get("content_digest") for each in manifests.values()]
         pool = {
-            "key": store_key(digest, tokenizer),
+            "key": store_key(digest, tokenizer, config.split),
             "files_digest": digest,
             "content_digest": contents[0] if len(contents) == 1 else digest_of(contents),
             "sources": list(config.training_sources),
@@ -61,9 +59,9 @@ def open_pool(config: DataConfig, tokenizer: Tokenizer | int, limit: int | None 
                 for name, each in manifests.items()
             },
         }
-        return with_tokenizer(folder, pool | write_arrays(folder, _in_turn(stores), chosen), chosen, first_hash)
+        return with_tokenizer(folder, pool | write_arrays(folder, _in_turn(stores), chosen), chosen, share)
 
-    return through_cache(digest, tokenizer, write)
+    return through_cache(digest, tokenizer, config.split, write)
 
 
 def _in_turn(stores: list[Store]) -> Encoded:

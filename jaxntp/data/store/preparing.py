@@ -6,14 +6,13 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxntp.config.checks import require
-from jaxntp.config.data import DataConfig, FirstReading, reader_settings
+from jaxntp.config.data import DataConfig, FirstReading, Split, reader_settings
 from jaxntp.data.digests import digest_of
-from jaxntp.data.documents import Document
 from jaxntp.data.places import Place, in_bucket, located
 from jaxntp.data.readers.finding import selection
 from jaxntp.data.readers.own_splits import HELD_OUT
@@ -26,13 +25,16 @@ from jaxntp.data.store.format import (
     UNFINISHED,
     Store,
     holds_store,
+    mapped_documents,
     read_versioned,
     unfinished,
 )
+from jaxntp.data.store.sketching import sketch_tokens
+from jaxntp.data.store.tokenizer_share import TokenizerShare, given_or_trained
 from jaxntp.data.store.writing import Encoded, encoded, write_arrays
 from jaxntp.data.tokenizers.kinds import Fit, Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
-from jaxntp.data.tokenizers.training import check_vocabulary, tokenizer_part, train_tokenizer
+from jaxntp.data.tokenizers.training import check_vocabulary
 from jaxntp.data.writes import write_file
 from jaxntp.errors import UserError
 
@@ -57,7 +59,12 @@ def open_store(
 
 
 def store_of(text: Text, tokenizer: Tokenizer | int) -> Store:
-    store = through_cache(text.digest(), tokenizer, functools.partial(write_text, text=text, tokenizer=tokenizer))
+    write = functools.partial(write_text, text=text, tokenizer=tokenizer)
+    store = through_cache(text.digest(), tokenizer, text.split, write)
+    by_position = text.split == "end" or (text.split == "auto" and len(store.cut_files) > 0)
+    if by_position and store.manifest.get("files_order") != text.order:
+        text.order_matters = True  # the cache has these files in another order, and so with another end
+        store = through_cache(text.digest(), tokenizer, text.split, write)
     _report_left_out(store)
     return store
 
@@ -70,8 +77,8 @@ def require_tokenizer(store: Store, tokenizer: Tokenizer | int, name: str) -> No
         )
 
 
-def through_cache(digest: str, tokenizer: Tokenizer | int, write: Writer) -> Store:
-    store = cached_store(store_key(digest, tokenizer), write)
+def through_cache(digest: str, tokenizer: Tokenizer | int, split: Split, write: Writer) -> Store:
+    store = cached_store(store_key(digest, tokenizer, split), write)
     # The run will come back with the trained tokenizer in hand, and should find the same store.
     if not isinstance(tokenizer, Tokenizer):
         with contextlib.suppress(OSError):
@@ -100,7 +107,8 @@ def text_to_prepare(sources: Sequence[str], out: Place, config: DataConfig, toke
 
 def written(out: Place, text: Text, tokenizer: Tokenizer | int, write: Writer) -> Store:
     """The store of `text` in `out`. One for a bucket is made in the cache, and then copied."""
-    keys = [store_key(text.digest(config), tokenizer) for config in (text.config, FirstReading.of(text.config))]
+    digests = [text.digest(config) for config in (text.config, FirstReading.of(text.config))]
+    keys = [store_key(digest, tokenizer, split) for split in (text.split, "document") for digest in digests]
     store = None if in_bucket(out) else _written_here(Path(out), write)
     manifest = store.manifest if store else read_versioned(out / MANIFEST) if (out / MANIFEST).exists() else None
     if manifest is not None and manifest["key"] not in keys:
@@ -162,39 +170,35 @@ def _named(tokenizer: Tokenizer) -> str:
 
 def write_text(folder: Path, text: Text, tokenizer: Tokenizer | int, batches: Encoded | None = None) -> dict[str, Any]:
     """`batches` are the text's, if it has been tokenized already."""
-    key = store_key(text.digest(), tokenizer)
-    tokenizer, first_hash = given_or_trained(tokenizer, text.documents("sampling for the tokenizer"))
+    key = store_key(text.digest(), tokenizer, text.split)
+    tokenizer, share = given_or_trained(tokenizer, [text], text.split, folder)
     arrays = write_arrays(folder, batches or encoded(text.documents("tokenizing"), tokenizer), tokenizer)
     of_text = {
         "key": key,
         "files_digest": text.digest(),
         "content_digest": digest_of(text.contents),
+        "files_order": text.order,
         "sources": text.sources,
         "reader": reader_settings(text.config),
         "read_limit": text.read_limit,
         "left_out": dataclasses.asdict(text.left_out),
         "cut_files": [f"{content_hash:016x}" for content_hash in sorted(text.cut_files)],
     }
-    return with_tokenizer(folder, of_text | arrays, tokenizer, first_hash)
-
-
-def given_or_trained(tokenizer: Tokenizer | int, documents: Iterable[Document]) -> tuple[Tokenizer, int | None]:
-    """Also the least hash that it was trained on here."""
-    if isinstance(tokenizer, Tokenizer):
-        return tokenizer, None
-    part = tokenizer_part(documents, tokenizer)
-    return train_tokenizer(part.values(), tokenizer), min(part)
+    return with_tokenizer(folder, of_text | arrays, tokenizer, share)
 
 
 def with_tokenizer(
-    folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer, first_hash: int | None
+    folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer, share: TokenizerShare | None
 ) -> dict[str, Any]:
-    """Save it, and complete the manifest."""
-    if first_hash is not None:
-        tokenizer.fit = Fit(manifest["text_fingerprint"], first_hash, manifest["content_digest"])
+    """Save it, sketch the documents unless training it did, and complete the manifest."""
+    sketches = share and share.sketches
+    sketches = sketches or sketch_tokens(folder, mapped_documents(folder, manifest["token_type"]), manifest, tokenizer)
+    if share is not None:
+        corpus = manifest["text_fingerprint"], share.first_hash, manifest["content_digest"]
+        tokenizer.fit = Fit(*corpus, share.method, sketches["order"] if share.method == "end" else None)
     tokenizer.save(folder)
     described = {"kind": tokenizer.kind, "vocab_size": tokenizer.vocab_size, "fingerprint": tokenizer.fingerprint}
-    return {"format_version": FORMAT_VERSION, **manifest, "tokenizer": described}
+    return {"format_version": FORMAT_VERSION, **manifest, "sketches": sketches, "tokenizer": described}
 
 
 def _report_left_out(store: Store) -> None:

@@ -23,6 +23,11 @@ SPACE = "\u2581"
 USUAL_MARKERS = (*MARKER_PAIRS, ("<|begin_of_text|>", "<|end_of_text|>"), ("<bos>", "<eos>"), ("[BOS]", "[EOS]"))
 _CHUNK = 2**16
 _CHUNKS = re.compile(f".{{1,{_CHUNK}}}.*?(?:(?<=\\S)(?= )|\\Z)", re.DOTALL)
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+"""A byte-level vocabulary spells a printable byte as itself, and the others as the characters from U+0100 on."""
 
 
 class Fit(NamedTuple):
@@ -32,6 +37,10 @@ class Fit(NamedTuple):
     first_hash: int
     content_digest: str | None = None
     """Of the corpus's files, however they were read."""
+    split: str = "document"
+    """The method of splitting that it was trained for. Under `near_copies` and `end` it saw only some of those."""
+    order: str | None = None
+    """A digest of the order in which the corpus was read."""
 
 
 class Tokenizer(abc.ABC):
@@ -73,6 +82,8 @@ class Tokenizer(abc.ABC):
             write_file(path / self.file_name, self.model)
         fit = self.fit and self.fit._asdict()
         info: dict[str, Any] = {"kind": self.kind, "markers": self.markers, "fingerprint": self.fingerprint, "fit": fit}
+        if fit:  # kept apart, since the rest is true without them and is all that an earlier release can read
+            info["fitted_for"] = {key: fit.pop(key) for key in ("split", "order")}
         if self.added:
             info["added"] = self.added
         if self.stops:
@@ -85,11 +96,15 @@ class Tokenizer(abc.ABC):
         return hashlib.sha256(json.dumps(settings).encode() + self.model).hexdigest()
 
     @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        """For each id, the UTF-8 bytes of text that it stands for; none for the markers."""
+        spelled = self._spelled_bytes()
+        spelled[self.bos_id] = spelled[self.eos_id] = b""
+        return spelled
+
+    @functools.cached_property
     def byte_lengths(self) -> np.ndarray:
-        """For each id, the UTF-8 bytes of text that it stands for; 0 for the markers."""
-        lengths = np.array(self._byte_lengths(), np.int64)
-        lengths[[self.bos_id, self.eos_id]] = 0
-        return lengths
+        return np.array(list(map(len, self.token_bytes)), np.int64)
 
     def body(self, text: str) -> str:
         """What goes between a document's begin and end token, when the text may already have markers."""
@@ -133,7 +148,7 @@ class Tokenizer(abc.ABC):
     def _decode(self, ids: list[int]) -> str: ...
 
     @abc.abstractmethod
-    def _byte_lengths(self) -> list[int]: ...
+    def _spelled_bytes(self) -> list[bytes]: ...
 
 
 class _SplittingTokenizer(Tokenizer):
@@ -190,8 +205,8 @@ class ByteTokenizer(_SplittingTokenizer):
     def _decode_plain(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
-    def _byte_lengths(self) -> list[int]:
-        return [1] * self.vocab_size
+    def _spelled_bytes(self) -> list[bytes]:
+        return [bytes([token % 256]) for token in range(self.vocab_size)]
 
 
 class SentencePieceTokenizer(_SplittingTokenizer):
@@ -266,18 +281,18 @@ class SentencePieceTokenizer(_SplittingTokenizer):
         known = [token for token in ids if not len(self._processor) <= token < self.vocab_size]  # added ids have gaps
         return self._processor.decode(known) if known else ""
 
-    def _byte_lengths(self) -> list[int]:
+    def _spelled_bytes(self) -> list[bytes]:
         processor = self._processor
 
-        def length(token: int) -> int:
+        def spelled(token: int) -> bytes:
             if token >= len(processor) or processor.is_control(token):
-                return 0
-            if processor.is_byte(token) or processor.is_unknown(token):
-                return 1
-            return len(processor.id_to_piece(token).replace(SPACE, " ").encode())
+                return b""
+            if processor.is_byte(token):
+                return bytes.fromhex(processor.id_to_piece(token)[3:5])
+            return b"?" if processor.is_unknown(token) else processor.id_to_piece(token).replace(SPACE, " ").encode()
 
-        added = {token: len(string.encode()) for string, token in self.added.items()}
-        return [added.get(token) or length(token) for token in range(self.vocab_size)]
+        added = {token: string.encode() for string, token in self.added.items()}
+        return [added.get(token) or spelled(token) for token in range(self.vocab_size)]
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -334,28 +349,25 @@ class HuggingFaceTokenizer(Tokenizer):
         """Of each id, for a byte-level vocabulary. It spells a printable byte as itself, and the others from U+0100."""
         if (json.loads(self.model).get("decoder") or {}).get("type") != "ByteLevel":
             return None
-        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-        others = sorted(set(range(256)) - set(printable))
-        byte_of = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
         pieces = (self.spelling(token) or "" for token in range(self.vocab_size))
-        spelled = [bytes(map(byte_of.__getitem__, x)) if byte_of.keys() >= set(x) else x.encode() for x in pieces]
+        spelled = [bytes(map(_BYTE_OF.__getitem__, x)) if _BYTE_OF.keys() >= set(x) else x.encode() for x in pieces]
         return np.array(spelled, object)
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
-    def _byte_lengths(self) -> list[int]:
+    def _spelled_bytes(self) -> list[bytes]:
         spec: dict[str, Any] = json.loads(self.model)
         steps = json.dumps([spec.get(step) for step in ("normalizer", "pre_tokenizer", "decoder")])
-        lengths = [0] * self.vocab_size
+        is_byte_level, spelled = '"ByteLevel"' in steps, [b""] * self.vocab_size
         for piece, token in self._backend.get_vocab(with_added_tokens=False).items():
-            if '"ByteLevel"' in steps:
-                lengths[token] = len(piece)
+            if is_byte_level:
+                spelled[token] = bytes(_BYTE_OF.get(character, ord("?")) for character in piece)
             elif spec["model"].get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", piece):
-                lengths[token] = 1
+                spelled[token] = bytes.fromhex(piece[3:5])
             else:
-                lengths[token] = len(piece.replace(SPACE, " ").encode())
+                spelled[token] = piece.replace(SPACE, " ").encode()
         for token, added in self._backend.get_added_tokens_decoder().items():
-            if not lengths[token] or '"ByteLevel"' in steps:
-                lengths[token] = len(added.content.encode())
-        return lengths
+            if not spelled[token] or is_byte_level:
+                spelled[token] = added.content.encode()
+        return spelled

@@ -82,5 +82,5 @@ def _from_file(path: epath.Path) -> Tokenizer:
     except Exception as error:  # The tokenizers library raises Exception itself.
         raise UserError(f"{path} cannot be read as a tokenizer ({str(error).strip()}). {_CHOICES}") from None
     if info.get("fit") and info.get("fingerprint") == tokenizer.fingerprint:
-        tokenizer.fit = Fit(**info["fit"])
+        tokenizer.fit = Fit(**info["fit"], **info.get("fitted_for", {}))
     return tokenizer

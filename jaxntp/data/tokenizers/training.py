@@ -17,7 +17,6 @@ LARGEST_VOCABULARY = 2**22
 """Far above any in use. A size that is mistyped would keep the trainer, or the model's initializer, busy for ever."""
 _FIXED_PIECES = 259
 """Unknown, begin, end and the 256 bytes."""
-_FIRST_HASH = HASHES - HASHES // 20
 _CHARACTERS_PER_PIECE = 2000
 _MOST_CHARACTERS = 2**25
 _SENTENCE = 1000
@@ -34,10 +33,10 @@ def check_vocabulary(vocab_size: int) -> None:
         )
 
 
-def tokenizer_part(documents: Iterable[Document], vocab_size: int) -> dict[int, str]:
+def tokenizer_part(documents: Iterable[Document], vocab_size: int, one_in: int = 20) -> dict[int, str]:
     """By content hash, the text of the documents with the highest hashes.
 
-    That is a twentieth of them and at least one, but no more once there is enough text for the vocabulary. Whether a
+    That is `one_in` of them and at least one, but no more once there is enough text for the vocabulary. Whether a
     document is taken depends only on those above it, so the part says nothing about the documents that it leaves.
     """
     if vocab_size < SMALLEST_VOCABULARY:
@@ -45,17 +44,17 @@ def tokenizer_part(documents: Iterable[Document], vocab_size: int) -> dict[int, 
             f"A tokenizer of {vocab_size} tokens cannot be trained: the 256 bytes and the markers come first. "
             f"Ask for at least {SMALLEST_VOCABULARY}, or use the tokenizer `bytes`, which has 258."
         )
-    enough = min(_CHARACTERS_PER_PIECE * vocab_size, _MOST_CHARACTERS)
+    enough, first_hash = min(_CHARACTERS_PER_PIECE * vocab_size, _MOST_CHARACTERS), HASHES - HASHES // one_in
     texts: dict[int, str] = {}
     hashes: list[int] = []
     characters = 0
     for text, content_hash, *_ in documents:
-        if hashes and (content_hash in texts or content_hash < min(hashes[0], _FIRST_HASH)):
+        if hashes and (content_hash in texts or content_hash < min(hashes[0], first_hash)):
             continue
         texts[content_hash] = without_markers(text)[: enough // 8]
         characters += len(texts[content_hash])
         heapq.heappush(hashes, content_hash)
-        while len(hashes) > 1 and (hashes[0] < _FIRST_HASH or characters - len(texts[hashes[0]]) >= enough):
+        while len(hashes) > 1 and (hashes[0] < first_hash or characters - len(texts[hashes[0]]) >= enough):
             characters -= len(texts.pop(heapq.heappop(hashes)))
     return dict(sorted(texts.items()))
 

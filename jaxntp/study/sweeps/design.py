@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jaxntp.config import Config
 from jaxntp.config.checks import require
-from jaxntp.config.loading import PRESETS, build_config, dotted, read_yaml, settings_of
+from jaxntp.config.loading import PRESETS, build_config, dotted, migrated, read_yaml, settings_of
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 
@@ -116,6 +116,21 @@ def _numbers(values: Any, name: str, least: int, most: int) -> list[int]:
     return list(dict.fromkeys(values or ()))
 
 
+def with_recorded_splits(folder: RunFolder, sweep: Sweep) -> Sweep:
+    """A sweep that has begun keeps its split, for new runs and seeds too, even if the default has changed since."""
+    recorded = read_sweep(folder).cells if (folder.path / RECORD).exists() else []
+    splits = {cell.name: cell.config.data.split for cell in recorded}
+    if not any(RunFolder(folder.path / cell.folder).holds_run() for cell in recorded):
+        return sweep
+    shared = recorded[0].config.data.split if len(set(splits.values())) == 1 else "auto"
+
+    def continued(cell: Cell) -> Cell:
+        data = dataclasses.replace(cell.config.data, split=splits.get(cell.name, shared))
+        return cell._replace(config=dataclasses.replace(cell.config, data=data))
+
+    return sweep._replace(cells=[continued(cell) if cell.config.data.split == "auto" else cell for cell in sweep.cells])
+
+
 def record_sweep(folder: RunFolder, sweep: Sweep) -> None:
     """A run that has begun keeps its settings, and stays in the record for as long as its folder does."""
     asked, kept = {cell.name: cell.config.flat() for cell in sweep.cells}, []
@@ -152,6 +167,6 @@ def read_sweep(folder: RunFolder) -> Sweep:
     record = folder.read_versioned(RECORD, FORMAT_VERSION)
     cells = [
         Cell(cell["name"], build_config(settings_of({key: cell.get(key) for key in vars(Config())}, RECORD)))
-        for cell in record["cells"]
+        for cell in map(migrated, record["cells"])
     ]
     return Sweep(cells, record["lengths"], record.get("baseline"))

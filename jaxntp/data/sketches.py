@@ -1,0 +1,119 @@
+"""Hashes by which a document's text is recognized again, whatever its tokens are and however it is cut.
+
+Whitespace is ignored throughout. A document's *signature* finds its near-copies. Its *passages*, which are each of its
+lines and a sample of its phrases, find it inside other documents, and other documents inside it.
+
+Stored runs depend on these hashes, so nothing here may change its results.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt8, UInt64
+
+from jaxntp.data.near_copies import MIX, Signatures, min_hashes
+from jaxntp.data.tokenizers.kinds import Tokenizer
+
+_WORD, _SHORT_PHRASE, _LONG_PHRASE = 8, 16, 32
+"""In bytes. Signatures are made of short phrases. Passages are long ones, which unrelated texts rarely share."""
+_WINDOW = 128
+"""Of every so many long phrases in a row, the one with the least hash is a passage (winnowing)."""
+_LINE_SIZE = np.uint64(2**16 - 1)
+"""The low bits of a passage hold the size of its line, or 0 for a phrase."""
+_SPACES = b" \t\r\f\v"
+
+
+class Sketch(NamedTuple):
+    """Of some documents."""
+
+    sizes: Int[np.ndarray, "documents"]
+    """In bytes, without whitespace."""
+    signatures: Signatures
+    passage_counts: Int[np.ndarray, "documents"]
+    passages: UInt64[np.ndarray, "passages"]
+    """Document after document."""
+
+
+class Sketcher:
+    """Sketches documents from their tokens."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spellings = [spelling.translate(None, _SPACES) for spelling in tokenizer.token_bytes]
+        self._bytes = np.frombuffer(b"".join(spellings), np.uint8)
+        self._sizes = np.array([len(spelling) for spelling in spellings], np.int64)
+        self._starts = self._sizes.cumsum() - self._sizes
+
+    def __call__(self, ids: np.ndarray, lengths: np.ndarray) -> Sketch:
+        """`ids` are those of the documents, end to end, and `lengths` says how many each has."""
+        token_sizes = self._sizes[ids]
+        text = self._bytes[spans(self._starts[ids], token_sizes)]
+        ends = token_sizes.cumsum()[lengths.cumsum(dtype=np.int64) - 1]
+        breaks = np.flatnonzero(text == ord("\n"))
+        ends -= np.searchsorted(breaks, ends)
+        return _sketch(np.delete(text, breaks), ends, breaks - np.arange(len(breaks)))
+
+
+def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The indices from each start on, one span after another: [4, 9], [2, 3] -> [4, 5, 9, 10, 11]."""
+    return np.arange(sizes.sum()) + (starts - (sizes.cumsum() - sizes)).repeat(sizes)
+
+
+def mostly_found(passages: np.ndarray, counts: np.ndarray, found: np.ndarray) -> Bool[np.ndarray, "documents"]:
+    """Whether the passages `found` are half of a document's lines, by their size, or half of its phrases."""
+    owners, line_sizes = np.arange(len(counts)).repeat(counts), (passages & _LINE_SIZE).astype(np.float64)
+    mostly = np.zeros(len(counts), bool)
+    for weights in (line_sizes, line_sizes == 0):
+        part, whole = (np.bincount(owners, each, len(counts)) for each in (weights * found, weights))
+        mostly |= (part > 0) & (2 * part >= whole)
+    return mostly
+
+
+def _sketch(text: UInt8[np.ndarray, "bytes"], ends: np.ndarray, breaks: np.ndarray) -> Sketch:
+    """`text` has no whitespace. Its documents stop at `ends`, and its lines at those and at `breaks`."""
+    sizes = np.diff(ends, prepend=0)
+    padded = np.concatenate([text, np.zeros(_LONG_PHRASE + _WINDOW + _WORD, np.uint8)])
+    words = np.ndarray(len(padded) - _WORD + 1, "<u8", padded, strides=1)  # the 8 bytes from each place on
+    of_words = _mixed(words)
+    short = _mixed(of_words[:-_WORD] * MIX + of_words[_WORD:])
+    long = _mixed(short[:-_SHORT_PHRASE] * MIX + short[_SHORT_PHRASE:])
+
+    def of_whole(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """A hash of each stretch: of its first word, its size and the sum of all its words' hashes."""
+        first = words[starts] << (8 * (_WORD - sizes.clip(1, _WORD))).astype(np.uint64)
+        inner = sums[starts + (sizes - _WORD + 1).clip(0)] - sums[starts]
+        return _mixed(_mixed(first * (sizes > 0)) + inner + sizes.astype(np.uint64))
+
+    sums = np.concatenate([np.zeros(1, np.uint64), of_words.cumsum()])
+    counts = (sizes - _SHORT_PHRASE + 1).clip(1)
+    firsts, phrases = counts.cumsum() - counts, short[spans(ends - sizes, counts)]
+    brief = sizes < _SHORT_PHRASE  # such a document is its own only phrase
+    phrases[firsts[brief]] = of_whole((ends - sizes)[brief], sizes[brief])
+    signatures = min_hashes((phrases >> np.uint64(32)).astype(np.uint32), firsts)
+
+    bounds = np.unique(np.concatenate([[0], ends, breaks]))
+    line_starts, line_sizes = bounds[:-1], np.diff(bounds)
+    lines = of_whole(line_starts, line_sizes) & ~_LINE_SIZE | np.minimum(line_sizes.astype(np.uint64), _LINE_SIZE)
+    phrase_starts, sampled = _winnowed(long, ends - sizes, ends)
+    owners = np.searchsorted(ends, np.concatenate([line_starts, phrase_starts]), "right")
+    passages = np.concatenate([lines, _mixed(sampled) & ~_LINE_SIZE])[owners.argsort(kind="stable")]
+    return Sketch(sizes, signatures, np.bincount(owners, minlength=len(ends)), passages)
+
+
+def _winnowed(phrases: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least hash of each window inside a document, once in a row; and first, where that window starts."""
+    least, width = phrases, 1
+    while width < _WINDOW:
+        least, width = np.minimum(least[:-width], least[width:]), 2 * width
+    last_starts = ends - (_LONG_PHRASE + _WINDOW - 1)
+    places = np.union1d(np.flatnonzero(least[1:] != least[:-1]) + 1, starts)
+    places = places[places <= last_starts[np.searchsorted(ends, places, "right").clip(max=len(ends) - 1)]]
+    return places, least[places]
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    values = values * MIX
+    values ^= values >> np.uint64(32)
+    values *= MIX
+    return values

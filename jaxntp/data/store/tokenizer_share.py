@@ -1,0 +1,72 @@
+"""Train a tokenizer for a store, on documents that its split will neither hold out nor train on."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxntp.config.data import Split
+from jaxntp.data.readers.sources import Text
+from jaxntp.data.store.format import COLUMNS, Documents
+from jaxntp.data.store.sketching import Method, Sketches, in_batches, write_sketches
+from jaxntp.data.store.writing import encoded
+from jaxntp.data.tokenizers.kinds import ByteTokenizer, Tokenizer
+from jaxntp.data.tokenizers.training import tokenizer_part, train_tokenizer
+
+
+class TokenizerShare(NamedTuple):
+    """What a tokenizer was just trained on."""
+
+    first_hash: int
+    method: Method
+    sketches: dict[str, Any] | None
+    """Their entry for the manifest, if choosing the documents has already written them."""
+
+
+def given_or_trained(
+    tokenizer: Tokenizer | int, texts: Sequence[Text], split: Split, folder: Path
+) -> tuple[Tokenizer, TokenizerShare | None]:
+    """A number asks for a tokenizer of that size. `texts` are the parts of the store that is being written in `folder`.
+
+    It is trained on the documents with the highest content hashes among those that the split can spare. That is one
+    document for each cluster of near-copies, so that a large cluster is no likelier to be taken than a small one; or
+    the first half of a text whose end is held out.
+    """
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer, None
+    documents = itertools.chain.from_iterable(text.documents("sampling for the tokenizer") for text in texts)
+    method: Method = "document"
+    described, one_in = None, 20
+    if split in ("auto", "end"):
+        described, hashes, part_numbers = write_sketches(folder, map(_as_bytes, texts), ByteTokenizer())
+        sketches = Sketches.read(folder, described)
+        method = "end" if split == "end" else sketches.method
+        if method == "end":
+            documents, one_in = itertools.compress(documents, in_first_half(sketches.sizes, part_numbers)), 10
+        elif method == "near_copies":
+            documents = itertools.compress(documents, (sketches.clusters == hashes) & ~sketches.train_only)
+    part = tokenizer_part(documents, tokenizer, one_in)
+    return train_tokenizer(part.values(), tokenizer), TokenizerShare(min(part), method, described)
+
+
+def in_first_half(sizes: np.ndarray, part_numbers: np.ndarray) -> np.ndarray:
+    """Of documents in reading order. The first of each part always is."""
+    starts, totals = offsets_in_parts(sizes, part_numbers)
+    return (2 * (starts + sizes) <= totals) | (starts == 0)
+
+
+def offsets_in_parts(sizes: np.ndarray, part_numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each document, the bytes before it in its part of a mixture, and the bytes of that part."""
+    totals = np.bincount(part_numbers, sizes).astype(np.int64)
+    return sizes.cumsum(dtype=np.int64) - sizes - (totals.cumsum() - totals)[part_numbers], totals[part_numbers]
+
+
+def _as_bytes(text: Text) -> Iterator[Documents]:
+    with contextlib.closing(encoded(text.documents("looking for near-copies"), ByteTokenizer())) as batches:
+        for ids, entries in batches:
+            yield from in_batches(Documents(ids, *(entries[name] for name in COLUMNS)))
