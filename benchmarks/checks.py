@@ -1,99 +1,168 @@
-"""The checks of `gpu_check`, on whichever device JAX offers."""
+"""The checks of `gpu_check`, on whichever device JAX offers. Each gives a `status`, a `summary` and its figures."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import io
-import sysconfig
-import tempfile
+import json
+import math
+import os
+import shutil
+import time
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import sentencepiece
-from etils import epath
 
-from benchmarks.ours import default_step
-from jaxntp.batch import whole_rows
-from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
+import jaxntp
+from benchmarks import cases, ours
+from benchmarks.attention import compare_attention
+from benchmarks.racing import alone, by_name, spread
+from benchmarks.steps import compare_steps
+from jaxntp.analysis.doctor import trial_config
+from jaxntp.cli.devices import keep_compiled_programs
+from jaxntp.cli.main import main
 from jaxntp.kernels.candidates import candidates
 from jaxntp.kernels.forward_backward import Shape
 from jaxntp.kernels.race import race
-from jaxntp.runs import checkpoints
-from jaxntp.training.loop import run_steps
-from jaxntp.training.mesh import place_batch
-from jaxntp.training.step import init_state
+from jaxntp.model.decoder import count_params
+from jaxntp.training.attention import training_execution
+from jaxntp.training.mesh import build_mesh
 
+Result = dict[str, Any]
+
+GOAL = 470_000
+"""Tokens a second for GPT-2 124M on one H100, with tracking on."""
 SHAPES = (
-    Shape(3, 1000, 4, 2, 64, 64, "bfloat16"),
+    Shape(16, 1024, 12, 12, 64, 64, "bfloat16"),
+    Shape(3, 1000, 4, 2, 64, 64, "float16"),
     Shape(3, 129, 2, 2, 128, 128, "bfloat16"),
     Shape(3, 511, 2, 1, 32, 96, "float32"),
 )
-RUN = Config(
-    ModelConfig(layers=4, heads=4, width=256, vocab_size=1024),
-    DataConfig(seq_len=256),
-    TrainConfig(steps=300, batch_size=32, learning_rate=2e-3, eval_every=0, save_every=0),
-    MeshConfig(1),
+"""GPT-2's, and then some that `jaxntp doctor` does not try."""
+_RUN = (
+    *("model.layers=4", "model.heads=4", "model.width=256", "data.seq_len=256", "mesh.data=1"),
+    *("train.steps=300", "train.batch_size=32", "train.learning_rate=2e-3"),
 )
+_ROUNDS, _STEPS_A_ROUND = 5, 20
+_SAME_LOSS = 0.02
+"""In nats, between two evaluations in half precision."""
+_NO_PEER = {"status": "skipped", "summary": "torch and transformers are not both installed"}
 
 
-def kernel(name: str, shapes: tuple[Shape, ...] = SHAPES) -> dict[str, str]:
-    """The verdict on each of the back end's tile sizes, at shapes that `jaxntp doctor` does not try by default."""
-    verdicts, device = {}, jax.devices()[0]
-    for shape in shapes:
-        label = " ".join(f"{key}={value}" for key, value in shape._asdict().items())
-        names, left_out = candidates(name, shape, device, max_logit=False)
-        verdicts |= {f"{each} {label}": f"not offered: {cause}" for each, cause in left_out.items()}
-        for each, trial in race(names, shape, device, afresh=True).items():
-            verdicts[f"{each} {label}"] = f"FAILED: {trial.fault}" if trial.fault else "matches the reference"
-    return verdicts
+def _result(passed: bool, summary: str, **figures: Any) -> Result:
+    return {"status": "passed" if passed else "failed", "summary": summary, **figures}
 
 
-def training(config: Config = RUN, files: str = "*.py") -> dict[str, Any]:
-    """Our loop and checkpoints on the standard library. The model must beat the unigram one on unseen files."""
-    config = config.resolved(rows=1)
-    texts = [file.read_text("utf-8") for file in sorted(Path(sysconfig.get_path("stdlib")).glob(files))]
-    tokenizer = _tokenizer(texts[1::8], config.model.vocabulary)
-    test = np.concatenate(tokenizer.encode(texts[::8]), dtype=np.int32)
-    train = np.concatenate(tokenizer.encode([text for index, text in enumerate(texts) if index % 8]), dtype=np.int32)
-    step, mesh = default_step(config)
-
-    def batch(tokens: np.ndarray, seed: int) -> Any:
-        starts = np.random.default_rng(seed).integers(len(tokens) - config.data.seq_len, size=config.train.batch_size)
-        return whole_rows(tokens[starts[:, None] + np.arange(config.data.seq_len + 1)])
-
-    rows: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as folder:
-        with contextlib.closing(checkpoints.CheckpointWriter(epath.Path(folder), keep=1)) as writer:
-            state = run_steps(
-                step,
-                init_state(config, mesh),
-                lambda number: place_batch(batch(train, number), mesh),
-                config.train,
-                record=lambda row, _: rows.append(row),
-                evaluate=lambda state, last: {},
-                save=lambda state: writer.save(int(state.step), {"params": state.params}),
-                should_stop=lambda: False,
-            )
-        restored = checkpoints.restore_newest(epath.Path(folder), {"params": state.params})
-    assert restored is not None
-    unseen = batch(test, 0)
-    test_loss = float(step(state._replace(**restored[1]), place_batch(unseen, mesh))[1]["train/loss"])
-    counts = np.bincount(train, minlength=config.model.vocabulary) + 1
-    unigram_loss = float(np.log(counts.sum() / counts)[unseen["targets"]].mean())
-    return {
-        "passed": test_loss < unigram_loss,
-        "test_loss": test_loss,
-        "unigram_loss": unigram_loss,
-        **{name: rows[-1][name] for name in ("step", "train/loss", "norms/B", "norms/C")},
-    }
+def device() -> Result:
+    found = ours.device()
+    return _result(True, f"{found['kind']} under jax {jax.__version__}", **found)
 
 
-def _tokenizer(texts: list[str], size: int) -> sentencepiece.SentencePieceProcessor:
-    model = io.BytesIO()
-    lines = (line for text in texts for line in text.splitlines())
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=lines, model_writer=model, vocab_size=size, model_type="bpe", minloglevel=2
+def speed(settings: list[str]) -> Result:
+    """The step that `jaxntp train` would choose for GPT-2 124M on one device, on 16 rows of 1,024 tokens."""
+    keep_compiled_programs()
+    config = trial_config(None, ["mesh.data=1", "train.steps=1000000", *settings], "gpu", 1).resolved(cases.ROWS)
+    rows, length, tracking = config.train.batch_size, config.data.seq_len, config.train.track_norms
+    ids = np.random.default_rng(0).integers(config.model.vocabulary, size=(rows, length + 1), dtype=np.int32)
+    work = ours.training(config, ids, tracking=tracking)
+
+    def timed(steps: int) -> tuple[float, float]:
+        began = time.perf_counter()
+        loss = float([work.once() for _ in range(steps)][-1])
+        return time.perf_counter() - began, loss
+
+    (first_seconds, first_loss), _ = timed(1), timed(2)
+    seconds, losses = zip(*(timed(_STEPS_A_ROUND) for _ in range(_ROUNDS)), strict=True)
+    rate = spread([_STEPS_A_ROUND * rows * length / each for each in seconds])
+    kernel = training_execution(config, build_mesh(config.mesh, config.model)).attention
+    parameters = count_params(config.model)
+    summary = (
+        f"{rate.median:,.0f} tokens/s for {config.model.description} of {parameters / 1e6:.0f}M, {rows} x {length:,}, "
+        f"with {kernel} and tracking {'on' if tracking else 'off'}"
     )
-    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    if tracking and (parameters, length) == (count_params(cases.ON_GPU["gpt2-124m"].model), 1024):
+        summary += against_goal(rate.median, ours.device()["kind"])
+    figures = {"tokens_per_second": rate._asdict(), "kernel": kernel, "first_step_seconds": first_seconds}
+    return _result(losses[-1] < first_loss, summary, **figures, peak_bytes=work.peak_bytes())
+
+
+def against_goal(rate: float, kind: str) -> str:
+    verdict = ("met" if rate >= GOAL else "MISSED") if "H100" in kind else "which is for an H100"
+    return f": {math.floor(100 * rate / GOAL)}% of the goal of {GOAL:,}, {verdict}"
+
+
+def _command(*words: str) -> Result:
+    """What `jaxntp WORDS --json` prints. If it prints nothing, its message is the last line of the log."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        status = main([*words, "--json"])
+    if not printed.getvalue():
+        raise SystemExit(status)
+    return json.loads(printed.getvalue())
+
+
+def training(out: str, settings: list[str]) -> Result:
+    """`jaxntp train` on its default corpus. It must beat the unigram model, and its checkpoint give the same loss."""
+    shutil.rmtree(out, ignore_errors=True)  # a finished run would not be trained again
+    summary = _command("train", *_RUN, *settings, "--out", out)
+    test, unigram, saved = summary["test_loss"], summary["unigram_loss"], jaxntp.evaluate(out)["results"][0]["loss"]
+    traces = [os.fspath(file) for file in Path(out).rglob("*.xplane.pb")]
+    profiled = bool(traces) == jaxntp.open_run(out).config.train.profile
+    return _result(
+        test < unigram and abs(saved - test) < _SAME_LOSS and profiled,
+        f"test loss {test:.3f} ({saved:.3f} from its checkpoint; unigram {unigram:.3f}) in {summary['dtype']} with "
+        f"{summary['kernel']}; {len(traces)} profiles",
+        run={key: value for key, value in summary.items() if not key.endswith("by_position")},
+        profiles=traces,
+    )
+
+
+def doctor(settings: list[str]) -> Result:
+    report = _command("doctor", *settings)
+    summary = " ".join(report["problems"]) or f"no problem; the race: {_times(report['attention']['trials'])}"
+    return _result(report["healthy"], summary, report=report)
+
+
+def _times(trials: list[Result]) -> str:
+    return ", ".join(f"{each['name']} {each['milliseconds']:.2f} ms" for each in trials if not each["fault"]) or "none"
+
+
+def kernel(name: str, shapes: tuple[Shape, ...] = SHAPES) -> Result:
+    """Each of the back end's tile sizes against the reference, and its time with the largest logit."""
+    rows, first = [], jax.devices()[0]
+    for shape in shapes:
+        names, left_out = candidates(name, shape, first)
+        trials = [
+            {"name": each, "milliseconds": trial.seconds and 1000 * trial.seconds, "fault": trial.fault}
+            for each, trial in (race(names, shape, first, afresh=True) if names else {}).items()
+        ]
+        rows.append({"shape": shape._asdict(), "trials": trials, "left_out": left_out})
+    trials = [trial for row in rows for trial in row["trials"]]
+    if not trials:
+        return {"status": "skipped", "summary": "; ".join(rows[0]["left_out"].values())}
+    faults = [f"{each['name']}: {each['fault']}" for each in trials if each["fault"]]
+    summary = f"{len(trials) - len(faults)} of {len(trials)} match the reference; at the first shape, "
+    return _result(not faults, "; ".join([summary + _times(rows[0]["trials"]), *faults[:1]]), shapes=rows)
+
+
+def _device_to_share() -> dict[str, str] | None:
+    """Without opening it in this process. None if there is no PyTorch to share it with."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return alone(by_name("ours:device")) if all(map(importlib.util.find_spec, ("torch", "transformers"))) else None
+
+
+def steps(name: str) -> Result:
+    if (shared := _device_to_share()) is None:
+        return _NO_PEER
+    row = compare_steps(name, cases.ON_GPU[name], shared, rounds=3)
+    summary = f"{row['ratio']:.2f} x the speed of PyTorch {row['peer']}; tracking costs {row['tracking_cost'][0]:.1%}"
+    return _result(True, summary, **row)
+
+
+def attention(length: int, documents: int) -> Result:
+    if (shared := _device_to_share()) is None:
+        return _NO_PEER
+    row = compare_attention(length, documents, shared["platform"], rounds=3)
+    return _result(True, ", ".join(f"{name} {time:.2f} ms" for name, time in row["milliseconds"].items()), **row)

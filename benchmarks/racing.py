@@ -17,6 +17,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -92,9 +93,9 @@ def _call(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def alone(function: Callable[[], Any]) -> Any:
-    """What `function` returns in a fresh process."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function)
+    """What `function` returns in a fresh process. If that dies, this raises, where a `Pool` would wait for ever."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function).result()
 
 
 @contextlib.contextmanager

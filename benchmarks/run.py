@@ -21,14 +21,14 @@ from benchmarks.steps import compare_steps
 PARTS = ("steps", "attention", "growth")
 
 
-def measure(parts: Sequence[str], rounds: int, out: Path, report: dict[str, Any] | None = None) -> dict[str, Any]:
+def measure(parts: Sequence[str], rounds: int, out: Path) -> dict[str, Any]:
     """The report is rewritten after each row, so that a run which is cut short keeps what it measured."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share one GPU
     device = alone(by_name("ours:device"))
     if device["platform"] not in LENGTHS:
         raise SystemExit(f"The peer runs on a CPU or an NVIDIA GPU, not on {device['kind']}.")
     versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "transformers")}
-    report = (report or {}) | {"device": device | {"cores": os.cpu_count()}, "versions": versions, "rounds": rounds}
+    report: dict[str, Any] = {"device": device | {"cores": os.cpu_count()}, "versions": versions, "rounds": rounds}
     configs = cases.ON_CPU if device["platform"] == "cpu" else cases.ON_GPU
 
     def add(part: str, row: dict[str, Any], lines: list[str]) -> None:

@@ -8,7 +8,7 @@ from benchmarks import cases, checks
 from benchmarks.attention import compare_attention
 from benchmarks.racing import Result, speed_ratio
 from benchmarks.steps import compare_steps, require_same_losses
-from jaxntp.config import DataConfig, ModelConfig, TrainConfig
+from jaxntp.config import ModelConfig
 from jaxntp.config.loading import load_config
 from jaxntp.kernels.forward_backward import Shape
 from jaxntp.model.decoder import count_params
@@ -44,16 +44,9 @@ def test_both_sides_take_the_same_two_steps_and_an_unknown_device_gets_no_mfu(bl
 
 
 @pytest.mark.slow
-def test_the_gpu_checks_pass_on_a_cpu_at_a_small_size():
-    shape = Shape(2, 64, 2, 1, 16, 16, "float32")
-    assert list(checks.kernel("pallas", (shape,)).values()) == ["matches the reference"]
-    small = dataclasses.replace(
-        checks.RUN,
-        model=ModelConfig(layers=1, heads=2, width=32, vocab_size=128, mlp_width=32, attention="reference"),
-        data=DataConfig(seq_len=32),
-        train=TrainConfig(steps=100, batch_size=16),
-    )
-    assert checks.training(small, files="s*.py")["passed"]
+def test_the_gpu_check_of_a_kernel_passes_where_a_cpu_interprets_it():
+    found = checks.kernel("pallas", (Shape(2, 64, 2, 1, 16, 16, "float32"),))
+    assert found["status"] == "passed" and found["summary"].startswith("1 of 1 match")
 
 
 @pytest.mark.slow
