@@ -80,7 +80,7 @@ def speed(settings: list[str]) -> Result:
     kernel = training_execution(config, build_mesh(config.mesh, config.model)).attention
     parameters = count_params(config.model)
     summary = (
-        f"{rate.median:,.0f} tokens/s for {config.model.description} of {parameters / 1e6:.0f}M, {rows} x {length:,}, "
+        f"{rate.median:,.0f} tokens/s for {config.model.description} of {parameters / 1e6:.3g}M, {rows} x {length:,}, "
         f"with {kernel} and tracking {'on' if tracking else 'off'}"
     )
     if tracking and (parameters, length) == (count_params(cases.ON_GPU["gpt2-124m"].model), 1024):
@@ -113,7 +113,7 @@ def training(out: str, settings: list[str]) -> Result:
     return _result(
         test < unigram and abs(saved - test) < _SAME_LOSS and profiled,
         f"test loss {test:.3f} ({saved:.3f} from its checkpoint; unigram {unigram:.3f}) in {summary['dtype']} with "
-        f"{summary['kernel']}; {len(traces)} profiles",
+        f"{summary['kernel']}; {summary.get('skipped_steps', 0)} steps skipped; {len(traces)} profiles",
         run={key: value for key, value in summary.items() if not key.endswith("by_position")},
         profiles=traces,
     )
@@ -133,7 +133,7 @@ def kernel(name: str, shapes: tuple[Shape, ...] = SHAPES) -> Result:
     """Each of the back end's tile sizes against the reference, and its time with the largest logit."""
     rows, first = [], jax.devices()[0]
     for shape in shapes:
-        names, left_out = candidates(name, shape, first)
+        names, left_out = candidates(name, shape, first, max_logit=True)
         trials = [
             {"name": each, "milliseconds": trial.seconds and 1000 * trial.seconds, "fault": trial.fault}
             for each, trial in (race(names, shape, first, afresh=True) if names else {}).items()

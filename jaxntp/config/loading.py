@@ -21,6 +21,10 @@ from jaxntp.config.checks import require, require_known_version
 from jaxntp.config.data import MixturePart, stored_split
 from jaxntp.errors import UserError
 
+# Where TensorFlow is installed, as on Colab and TPU workers, epath would import it to open gs:// paths. We use gcsfs.
+# epath reads this once, at its first use of any path, and this module is the first of ours to use one.
+os.environ.setdefault("EPATH_USE_TF", "0")
+
 FORMAT_VERSION = 1
 """Of a run folder, and so of the `config.yaml` in it."""
 
