@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxntp.config import DataConfig
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.model import DEFAULT_VOCAB_SIZE
 from jaxntp.data.dataset_splits import sources_by_split
-from jaxntp.data.places import located
+from jaxntp.data.places import in_bucket, located
 
 _MOST_SHARES = 2**20
 
@@ -48,6 +49,10 @@ def prepare(
         require(isinstance(share, tuple | list) and len(share) == 2, "A share is a pair, such as (0, 8).")
         require_whole("The number of shares", share[1], 1, _MOST_SHARES)
         require_whole("The share, counted from 0,", share[0], 0, share[1] - 1)
+    require(
+        not (in_bucket(out) and glob.has_magic(os.fspath(out))),
+        f"A bucket's client takes the * ? or [ in {out} for a pattern when it deletes files. Give another --out.",
+    )
     config = calling.with_reader(DataConfig(), reader, seq_len=seq_len)
     with calling.calling(progress):
         chosen = int(vocab_size or DEFAULT_VOCAB_SIZE) if tokenizer is None else data.load_tokenizer(tokenizer)
@@ -61,7 +66,7 @@ def prepare(
             store = data.prepare(train, folder, config, chosen)
         held_out = {
             name: data.describe_documents(data.prepare(splits[name], folder / name, config, store.tokenizer).documents)
-            for name in sorted(splits, reverse=True)
+            for name in sorted(splits)
         }
         kept = {key: store.manifest[key] for key in ("fingerprint", "tokenizer", "left_out")} | {"held_out": held_out}
         return data.describe_documents(store.documents) | kept | data.describe_packings(store.documents, config.seq_len)

@@ -155,6 +155,7 @@ def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:
         }
         for sets in ({"train": corpus.train, "test": corpus.test}, run.validation.sets, corpus.parts("test"))
     )
+    stream = None if run.validation.stream is None else data.stream_rows(run.validation.stream, config.eval_len)
 
     def score(state: TrainState, last: bool) -> Row:
         most = config.last_eval_rows if last else config.train.eval_rows
@@ -169,6 +170,9 @@ def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:
             for name, rows in sets.items():
                 result = evaluate(state.params, config.model, rows.sample(most), execution)
                 row |= {form.format(name=name, what=what): getattr(result, what) for what in ("loss", "tokens")}
+        if stream is not None:  # A published figure is of exactly these tokens, so the last evaluation scores all.
+            result = evaluate(state.params, config.model, stream if last else stream.sample(most), execution)
+            row |= {"eval/stream_loss": result.loss, "eval/stream_tokens": result.tokens}
         return row
 
     return score

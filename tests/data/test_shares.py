@@ -126,6 +126,11 @@ def test_a_wrong_share_is_refused_before_anything_is_written(prepare, tmp_path, 
     assert not (tmp_path / "shared").exists()
 
 
+def test_a_bucket_path_that_its_client_would_take_for_a_pattern_is_refused(jsonl):
+    with pytest.raises(UserError, match="for a pattern"):
+        jaxntp.prepare(jsonl(["a"]), "gs://bucket/corpus[1]", tokenizer="bytes", join=True)
+
+
 def test_the_number_of_cores_changes_no_file(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_CHARACTERS_PER_CORE", 500)
     for cores in (1, 5):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import itertools
 import logging
 import os
@@ -11,6 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxntp.config.checks import require
 from jaxntp.config.data import DataConfig
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.readers.columns import batch_records
@@ -46,6 +48,10 @@ def _local(name: str) -> tuple[str, str | None] | None:
 def _readings(name: str) -> list[tuple[str, str | None]]:
     """The dataset and the config that it may mean. `a/b` is an owner's dataset, or else a config of an older name."""
     if local := _local(name):
+        require(
+            not glob.has_magic(os.fspath(Path(local[0]).resolve())),
+            f"The datasets library takes the * ? or [ in the path of {name} for a pattern. Give it without {PREFIX}.",
+        )
         return [local]
     parts = name.split("/")
     if not all(parts) or parts[0].startswith((".", "~")) or len(parts) > 3 or Path(parts[0]).exists():

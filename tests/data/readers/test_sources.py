@@ -349,6 +349,7 @@ def test_a_tfds_dataset_gives_its_documents(tmp_path, monkeypatch, jsonl, as_byt
     assert fingerprint("tfds:jaxntp_toy") == fingerprint(jsonl(TEXTS))
     assert texts_of(as_bytes("tfds:jaxntp_toy/small:other")) == ["x", "y"]
     assert len(as_bytes("tfds:jaxntp_toy/small:train[:3]")) == 3
+    assert len(open_store(["tfds:jaxntp_toy"], DataConfig(), ByteTokenizer(), 2).documents) == 2
     with pytest.raises(UserError, match=r"no split 'dev'.*:other"):
         as_bytes("tfds:jaxntp_toy:dev")
     with pytest.raises(UserError, match=r"the fields are .*'title'"):

@@ -231,6 +231,6 @@ def test_the_presets_stream_loss_is_the_models_mean_loss_on_those_windows(finewe
     chosen = np.take_along_axis(logits, ids[1:641].reshape(20, 32, 1), -1)[..., 0]
     assert run.summary["stream_tokens"] == 640
     assert run.summary["stream_loss"] == pytest.approx((np.log(np.exp(logits).sum(-1)) - chosen).mean(), rel=1e-5)
-    for name in ("eval", "certify"):
-        status, out, error = command(name, tmp_path / "run", "--data", folder / "fineweb_val_000000.bin", "--json")
+    for words in (["eval"], ["certify", "--no-compress"]):
+        status, out, error = command(*words, tmp_path / "run", "--data", folder / "fineweb_val_000000.bin", "--json")
         assert status == 0 and json.loads(out), error
