@@ -54,6 +54,12 @@ def test_a_path_that_cannot_hold_checkpoints_is_refused_and_nothing_is_made(
     assert status == 2 and cause in err and list(tmp_path.iterdir()) == []
 
 
+def test_a_sweep_is_refused_under_such_a_path_before_any_run(command, tiny_settings, tmp_path):
+    (tmp_path / "sweep.yaml").write_text("runs: [{name: a}]")
+    status, _, err = command("sweep", tmp_path / "sweep.yaml", *tiny_settings, "--out", tmp_path / "a\\b")
+    assert status == 2 and "a backslash" in err and list(tmp_path.iterdir()) == [tmp_path / "sweep.yaml"]
+
+
 @pytest.mark.parametrize("name", ["run[1]", "run*", "run?", "run#1", "a\\b"])
 def test_a_buckets_path_that_its_clients_would_misread_is_refused(name):
     require_usable(RunFolder.at("gs://bucket/my run {1}").path)

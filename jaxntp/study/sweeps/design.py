@@ -15,6 +15,7 @@ from jaxntp.config.checks import require
 from jaxntp.config.loading import PRESETS, build_config, dotted, migrated, read_yaml, settings_of
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
+from jaxntp.runs.paths import require_usable
 
 FORMAT_VERSION = 1
 RECORD = "sweep.json"
@@ -133,6 +134,7 @@ def with_recorded_splits(folder: RunFolder, sweep: Sweep) -> Sweep:
 
 def record_sweep(folder: RunFolder, sweep: Sweep) -> None:
     """A run that has begun keeps its settings, and stays in the record for as long as its folder does."""
+    require_usable(folder.path)
     asked, kept = {cell.name: cell.config.flat() for cell in sweep.cells}, []
     if folder.path.exists() and not (folder.path / RECORD).exists():
         empty = folder.path.is_dir() and all(entry.name.startswith(".") for entry in folder.path.iterdir())
