@@ -24,11 +24,12 @@ from jaxntp.errors import UserError
 from jaxntp.kernels.candidates import candidates, lost_kernel
 from jaxntp.kernels.choice import worst_of
 from jaxntp.kernels.forward_backward import Shape
+from jaxntp.kernels.implementations import family
 from jaxntp.kernels.race import race
 from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
 from jaxntp.training.accelerators import peak_flops
-from jaxntp.training.attention import training_execution, training_shape
+from jaxntp.training.attention import needs_max_logit, training_execution, training_shape
 from jaxntp.training.hardware import check_batch, choose_microbatch
 from jaxntp.training.loop import run_steps
 from jaxntp.training.mesh import build_mesh, host_rows, place_batch
@@ -77,7 +78,7 @@ def examine(source: str | None = None, overrides: Sequence[str] = ()) -> dict[st
         mesh = build_mesh(config.mesh, config.model)
         check_batch(config, mesh)
         parts = {
-            "attention": lambda: _kernels(training_shape(config, mesh), device, problems),
+            "attention": lambda: _kernels(training_shape(config, mesh), device, needs_max_logit(config), problems),
             "steps": lambda: _steps(config, mesh),
         }
         for name, part in parts.items():
@@ -97,20 +98,20 @@ def _finding(part: str, error: Exception) -> str:
     return f"The {part} could not run ({cause}). {smaller if 'RESOURCE_EXHAUSTED' in cause else 'Please report this.'}"
 
 
-def _kernels(shape: Shape, device: Any, problems: list[str]) -> dict[str, Any]:
+def _kernels(shape: Shape, device: Any, max_logit: bool, problems: list[str]) -> dict[str, Any]:
     """Tried afresh, which also replaces what `auto` remembers of this shape. A CPU interprets what it can."""
-    names, left_out = candidates("auto", shape, device, max_logit=False)
-    for back_end in ("tpu", "triton") if device.platform == "cpu" else ():
-        more, causes = candidates(back_end, shape, device, max_logit=False)
+    names, left_out = candidates("auto", shape, device)
+    for back_end in ("splash", "tpu", "triton") if device.platform == "cpu" else ():
+        more, causes = candidates(back_end, shape, device)
         names, left_out = names + more, left_out | causes
     problems += filter(None, [lost_kernel(names, left_out, device)])
-    trials = worst_of(hosts.gather(race(names, shape, device, afresh=True)))
-    ours = [name for name in trials if ":" in name]
-    none_runs = all(trials[name].fault for name in ours)
+    trials = worst_of(hosts.gather(race(names, shape, device, max_logit=max_logit, afresh=True)))
+    # One tile that is too large for the chip is no problem. A kernel that runs in none of its forms is.
+    running = {family(name) for name, trial in trials.items() if trial.fault is None}
     problems += [
         f"The attention of {name} was rejected, because {trial.fault}. Runs go on without it. Please report this."
         for name, trial in trials.items()
-        if trial.wrong or (trial.fault and (name == "blocked" or (name in ours and none_runs)))
+        if trial.wrong or family(name) not in running
     ]
     ranked = sorted(trials.items(), key=lambda entry: entry[1].seconds or np.inf)
     return {

@@ -17,7 +17,7 @@ from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
 from jaxntp.training.accelerators import ACCELERATORS
-from jaxntp.training.attention import training_execution
+from jaxntp.training.attention import described_execution
 from jaxntp.training.hardware import check_batch, choose_microbatch, estimate_memory, fit_to_step
 from jaxntp.training.mesh import abstract_mesh, build_mesh, host_rows
 from jaxntp.training.step import abstract_state
@@ -110,7 +110,7 @@ def planned_execution(config: Config, target: Target) -> Execution:
     mesh = build_mesh(config.mesh, config.model, described_devices(target))
     check_batch(config, mesh)
     host_rows(mesh, config.train.batch_size)  # for its refusal of a mesh that splits hosts unevenly
-    return training_execution(config, mesh, check=False)
+    return described_execution(config, mesh)
 
 
 def _assumed_execution(config: Config, target: Target) -> Execution:

@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cuts", type=int, metavar="K", help="positions to try (default: all, unless the model is big)"
     )
     parser.add_argument(
-        "--attention", choices=("auto", "reference", "blocked", "pallas"), help="default: the model's own setting"
+        "--attention",
+        choices=("auto", "reference", "blocked", "pallas", "cudnn", "splash"),
+        help="default: the model's own setting",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the random tokens (default: 0)")
     add_json_flag(parser)

@@ -140,10 +140,11 @@ class ModelConfig:
     """Base of rotary positions."""
     norm_eps: float = 1e-5
     """Added to the variance in every normalization."""
-    attention: Literal["auto", "reference", "blocked", "pallas", "mosaic"] = "auto"
+    attention: Literal["auto", "reference", "blocked", "pallas", "mosaic", "cudnn", "splash"] = "auto"
     """The attention implementation. `auto` checks and times the candidates on the device, and takes the fastest.
 
-    `pallas` is interpreted on a CPU; `mosaic` is for Hopper GPUs.
+    `pallas` is any kernel of ours, and `mosaic` the one for Hopper GPUs. `cudnn` is NVIDIA's, and `splash` is JAX's for
+    TPUs. A CPU interprets `pallas` and `splash`.
     """
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Type of the matmuls; weights stay float32. `auto`: bfloat16, float16 on a GPU without it, float32 on a CPU.

@@ -44,7 +44,7 @@ def flash_attention(
     segments = None if segment_ids is None else _checked_segments(jnp.asarray(segment_ids), q.shape[:2])
     inputs = Inputs(q, k, v, segments)
     if implementation == "auto":
-        names, _ = candidates("auto", inputs.shape, jax.local_devices()[0], max_logit=True)
+        names, _ = candidates("auto", inputs.shape, jax.local_devices()[0])
         implementation = names[0]
     return _run(implementation, per_head, checked_scale(scale), inputs)
 

@@ -7,21 +7,21 @@ from typing import Any
 from jaxntp.kernels import implementations
 from jaxntp.kernels.forward_backward import Shape
 
+# Untimed and unchecked, the first that suits the device is taken. So the widely used kernels come before ours, cuDNN
+# through JAX's public function before its packed layout, and Triton before Mosaic, whose barriers are placed by hand.
+_STOCK = {"gpu": ["cudnn", "cudnn_packed"], "tpu": ["splash"]}
+_OURS = {"gpu": ["triton", "mosaic"], "tpu": ["tpu"]}
 
-def candidates(requested: str, shape: Shape, device: Any, *, max_logit: bool) -> tuple[list[str], dict[str, str]]:
-    """The implementations that `requested` allows, best guess first, and why the device's others are left out.
 
-    `max_logit` says that the largest logit is needed, which rules cuDNN out.
-    """
-    # Untimed, Triton comes before Mosaic, whose hand-placed barriers leave more to go wrong.
-    ours = ["tpu"] if device.platform != "gpu" else ["triton", "mosaic"]
-    if requested == "auto":
-        allowed = [] if device.platform == "cpu" else ours
-        allowed = [*allowed, *["cudnn"] * (device.platform == "gpu" and not max_logit), "blocked"]
-    else:
-        allowed = ours if requested == "pallas" else [requested]
+def candidates(requested: str, shape: Shape, device: Any) -> tuple[list[str], dict[str, str]]:
+    """The implementations that `requested` allows, best guess first, and why the device's others are left out."""
+    groups = {
+        "auto": [*_STOCK.get(device.platform, ()), *_OURS.get(device.platform, ()), "blocked"],
+        "pallas": _OURS.get(device.platform, ["tpu"]),
+        "cudnn": _STOCK["gpu"],
+    }
     names, left_out = [], {}
-    for name in allowed:
+    for name in groups.get(requested, [requested]):
         back_end = implementations.back_end_of(name)
         if cause := _device_obstacle(back_end, device, shape) or implementations.obstacle(back_end, shape):
             left_out[name] = cause
@@ -31,14 +31,14 @@ def candidates(requested: str, shape: Shape, device: Any, *, max_logit: bool) ->
 
 
 def lost_kernel(names: list[str], left_out: dict[str, str], device: Any) -> str | None:
-    """The cause and the remedy, if a GPU has no kernel of ours only because of JAX's version."""
-    if device.platform != "gpu" or set(names) & set(implementations.KERNELS) or "triton" not in left_out:
+    """The cause and the remedy, if a GPU has no fused kernel at all only because of JAX's version."""
+    if device.platform != "gpu" or names != ["blocked"] or "triton" not in left_out:
         return None
     if left_out["triton"] != implementations.absence("triton"):
         return None
     return (
-        f"{device.device_kind} is left without a fused attention kernel of ours, because {left_out['triton']}. "
-        "Install JAX as 'jax[cuda13]<0.12.2', or 'jax[cuda12]<0.12.2'."
+        f"{device.device_kind} is left without a fused attention kernel, because {left_out['cudnn']} and "
+        f"{left_out['triton']}. Install JAX as 'jax[cuda13]<0.12.2', or 'jax[cuda12]<0.12.2'."
     )
 
 
@@ -52,10 +52,16 @@ def _device_obstacle(name: str, device: Any, shape: Shape) -> str | None:
     kind, generation = device.device_kind, nvidia_generation(device) or 0
     if name == "mosaic" and generation != 9:
         return f"the Mosaic kernel needs a Hopper GPU such as the H100, not {kind}"
-    if name in ("triton", "cudnn") and generation < 8 and (name, device.platform) != ("triton", "cpu"):
+    if name in ("triton", "cudnn", "cudnn_packed") and generation < 8 and (name, device.platform) != ("triton", "cpu"):
         return f"the kernel needs an NVIDIA GPU of compute capability 8.0 or more, not {kind}"
-    if name == "tpu" and (device.platform == "gpu" or kind in ("TPU v2", "TPU v3")):
+    if name == "cudnn_packed" and generation < 9:
+        return f"JAX offers cuDNN's packed layout on Hopper and later GPUs, not on {kind}"
+    if name == "cudnn" and generation < 9 and shape.head_dim > 128:
+        return f"cuDNN takes heads of up to 128 on {kind}, not of {shape.head_dim}"
+    if name in ("tpu", "splash") and (device.platform == "gpu" or kind in ("TPU v2", "TPU v3")):
         return f"the kernel needs TPU v4 or later, not {kind}"
-    if name == "tpu" and device.platform == "tpu" and shape.dtype == "float16":
-        return "the TPU kernel does not take float16"
+    if name in ("tpu", "splash") and device.platform == "tpu" and shape.dtype == "float16":
+        return "the TPU kernels do not take float16"
+    if name == "splash" and device.platform == "tpu" and shape.dtype == "float32":
+        return "splash does not ask for float32 matmuls at full precision"
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,20 +22,38 @@ PIECE = 5000
 
 It is no power of 2, so that documents do cross the edges of tiles and of the TPU kernel's windows.
 """
-_LAYOUTS = (
-    (1,) * 14 + (2,) * 3 + (3,) + (2,) * 2 + (0,) * 3,
+_ORDINARY = (
+    (1,) * 14 + (2,) * 5 + (3,) + (0,) * 3,
     (1,) * 23,
     (1,) * 2 + (2,) * 7 + (3,) + (4,) * 4 + (5,) * 9,
 )
-"""Segment ids in 23rds of a row, which fall on no tile's edge. The first has every hard case, for a batch of one."""
+_AWKWARD = (
+    (1,) * 14 + (2,) * 3 + (3,) + (2,) * 2 + (0,) * 3,
+    (0,) * 2 + (5,) * 6 + (0,) + (5,) * 4 + (4,) * 10,
+)
+"""Segment ids in 23rds of a row, which fall on no tile's edge. The first has the hard cases, for a batch of one."""
+_MANY = 80
+"""More documents than two calls of cuDNN's packed layout take."""
 
 Attend = Callable[[Inputs], tuple[Array, Array]]
 
 
 def segment_ids(rows: int, length: int) -> np.ndarray:
-    """Packed rows: long and short documents, an id that comes back, and padding."""
+    """Rows as training packs them: long and short documents, and padding."""
+    return _laid_out(_ORDINARY, rows, length)
+
+
+def awkward_segment_ids(rows: int, length: int) -> np.ndarray:
+    """Rows that may take another way through a kernel: an id that comes back, and many very short documents."""
+    ids = _laid_out(_AWKWARD, rows, length)
+    short = min(length // 4, 2 * _MANY)
+    ids[0, :short] = ids.max() + 1 + np.arange(short) * _MANY // max(short, 1)
+    return ids
+
+
+def _laid_out(layouts: tuple[tuple[int, ...], ...], rows: int, length: int) -> np.ndarray:
     piece, position = np.divmod(np.arange(length), PIECE)
-    ids = np.array(_LAYOUTS)[np.arange(rows) % len(_LAYOUTS)][:, position * 23 // min(length, PIECE)]
+    ids = np.array(layouts)[np.arange(rows) % len(layouts)][:, position * 23 // min(length, PIECE)]
     return np.where(ids > 0, ids + 5 * piece, 0).astype(np.int32)
 
 
@@ -52,10 +71,10 @@ def random_problem(shape: Shape) -> tuple[Inputs, Array]:
     return Inputs(q, k, v, jnp.asarray(segment_ids(shape.rows, shape.length))), d_out
 
 
-def both_ways(attend: Attend, inputs: Inputs, d_out: Array) -> tuple[Array, ...]:
-    """The `PARTS`."""
+def both_ways(attend: Attend, inputs: Inputs, d_out: Array, *, max_logit: bool = True) -> tuple[Any, ...]:
+    """The `PARTS`. Without `max_logit` that part is None, so that the compiler drops the work behind it."""
     out, pull_back, max_logits = jax.vjp(attend, inputs, has_aux=True)
-    return out, max_logits, *pull_back(d_out)[0][:3]
+    return out, max_logits if max_logit else None, *pull_back(d_out)[0][:3]
 
 
 @jax.jit
@@ -81,16 +100,16 @@ def _reference_in_pieces(inputs: Inputs) -> tuple[Array, Array]:
     return out[:, :length].astype(inputs.q.dtype), max_logits.reshape(-1, heads).max(0)
 
 
-def find_mismatch(found: Sequence[Array], expected: Sequence[Array], *, max_logit: bool = True) -> str | None:
+def find_mismatch(found: Sequence[Array | None], expected: Sequence[Array]) -> str | None:
     """How the `PARTS` that a kernel found depart from the reference's, if they do."""
     for part, gap in zip(PARTS, jax.device_get(_gaps(found, expected)), strict=True):
-        if not gap <= TOLERANCES[expected[0].dtype.itemsize] and (max_logit or part != "largest logit"):
+        if gap is not None and not gap <= TOLERANCES[expected[0].dtype.itemsize]:
             return f"its {part} differs from the reference's by a relative {gap:.2g}"
     return None
 
 
 @jax.jit
-def _gaps(found: Sequence[Array], expected: Sequence[Array]) -> list[Array]:
+def _gaps(found: Sequence[Array | None], expected: Sequence[Array]) -> list[Array | None]:
     def gap(actual: Array, wanted: Array) -> Array:
         """The largest entry shows a fault in one place, and the norm a small fault everywhere, or a NaN."""
         actual, wanted = (x.astype(jnp.float32).ravel() for x in (actual, wanted))
@@ -98,4 +117,4 @@ def _gaps(found: Sequence[Array], expected: Sequence[Array]) -> list[Array]:
         sizes = ((jnp.linalg.norm(actual - wanted, kind), jnp.linalg.norm(wanted, kind)) for kind in (jnp.inf, 2))
         return jnp.maximum(*(error / jnp.maximum(size, 1) for error, size in sizes))
 
-    return list(map(gap, found, expected))
+    return [None if actual is None else gap(actual, wanted) for actual, wanted in zip(found, expected, strict=True)]

@@ -47,14 +47,15 @@ def choose_attention(
     """The fastest implementation that `requested` allows and that matches the reference, and log the choice.
 
     The shape is that of one call on `device`, by default the first local one. With `check=False` nothing is run and
-    the choice is a guess, as for a device that can only be compiled for. `max_logit=False` lets cuDNN compete.
+    the choice is a guess, as for a device that can only be compiled for. cuDNN and splash are timed with the
+    extra pass that finds their largest logit; `max_logit=False` says that it will not be used, and leaves it out.
     `keep` is an earlier choice, which stays if it is allowed and still matches. `gather` gives every host's JSON
     value; with it, all hosts call this together with the same `keep`, and get one answer.
     """
     implementations.check_name(requested)
     device = device or jax.local_devices()[0]
     shape = Shape(rows, length, heads, kv_heads, head_dim, value_dim, jnp.dtype(dtype).name)
-    names, left_out = candidates(requested, shape, device, max_logit=max_logit)
+    names, left_out = candidates(requested, shape, device)
     causes = ", and ".join(dict.fromkeys(left_out.values()))
     # From here on every host must take the same branches, whatever it has installed.
     by_host = gather(names)
@@ -66,7 +67,7 @@ def choose_attention(
         logger.warning(remedy)
 
     def trials(names: list[str]) -> dict[str, Trial]:
-        return worst_of(gather(race(names, shape, device)))
+        return worst_of(gather(race(names, shape, device, max_logit=max_logit)))
 
     if names in _PLAIN:
         alone = causes or "a CPU could only interpret the kernels"

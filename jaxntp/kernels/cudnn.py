@@ -1,20 +1,47 @@
-"""NVIDIA's fused attention, through JAX. It keeps its logits to itself, so it serves only runs that track no norms."""
+"""NVIDIA's fused attention, through JAX's public function. It does not report the largest logit.
+
+That function can separate packed documents only by a mask of length x length for each sequence. On Hopper and later
+GPUs, `cudnn_packed.py` needs no mask.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxntp.kernels.forward_backward import Inputs, vary_like
+from jaxntp.kernels.forward_backward import (
+    Inputs,
+    in_value_slices,
+    kernel_value_dim,
+    logit_scale,
+    pad_to,
+    without_padding,
+)
+from jaxntp.kernels.max_logit import max_logits
 
 
 def attend(inputs: Inputs, *, scale: float | None = None) -> tuple[Array, Array]:
-    """Every head's largest logit is NaN. Segments reach cuDNN as a mask of length x length for each row."""
+    return attend_by(_masked, inputs, scale)
+
+
+def attend_by(kernel: Callable[[float, Inputs], Array], inputs: Inputs, scale: float | None) -> tuple[Array, Array]:
+    """Append zeros to fit cuDNN: it needs an even length, and keys and values of one width, a multiple of 8."""
+    _, length, _, _, head_dim, value_dim, _ = inputs.shape
+    width = max(head_dim, kernel_value_dim(head_dim, value_dim))
+    lengths = {1: length + length % 2}
+    ids = None if inputs.segment_ids is None else pad_to(inputs.segment_ids, lengths)
+
+    def on_values(values: Array) -> Array:
+        q, k, v = (pad_to(x, lengths | {3: width + -width % 8}) for x in (inputs.q, inputs.k, values))
+        return kernel(logit_scale(inputs, scale), Inputs(q, k, v, ids))[:, :length, :, : values.shape[3]]
+
+    out = in_value_slices(on_values, inputs.v, head_dim)
+    return without_padding(out, inputs.segment_ids), max_logits(inputs, scale)
+
+
+def _masked(scale: float, inputs: Inputs) -> Array:
     q, k, v, segment_ids = inputs
-    # Padding sees padding, because a softmax over nothing is NaN. Its output is dropped afterwards.
     mask = None if segment_ids is None else segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-    out = jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, is_causal=True, implementation="cudnn")
-    if segment_ids is not None:
-        out = jnp.where(segment_ids[..., None, None] != 0, out, 0)
-    return out, vary_like(jnp.full(q.shape[2], jnp.nan, jnp.float32), q)
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, is_causal=True, implementation="cudnn")

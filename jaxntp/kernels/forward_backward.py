@@ -120,6 +120,17 @@ def kernel_value_dim(head_dim: int, value_dim: int) -> int:
     return value_dim if value_dim <= max(VALUE_SLICE, head_dim) else VALUE_SLICE
 
 
+def in_value_slices(attend: Callable[[Array], Array], v: Array, head_dim: int) -> Array:
+    """The output of a stock kernel, which `attend` calls once for each slice of wide values."""
+    width = kernel_value_dim(head_dim, v.shape[3])
+    return jnp.concatenate([attend(v[..., first : first + width]) for first in range(0, v.shape[3], width)], axis=3)
+
+
+def without_padding(out: Array, segment_ids: Array | None) -> Array:
+    """A stock kernel lets padding attend to padding, because a softmax over nothing is NaN. This drops the result."""
+    return out if segment_ids is None else jnp.where(segment_ids[..., None, None] != 0, out, 0)
+
+
 def logit_scale(inputs: Inputs, scale: float | None) -> float:
     """It multiplies the float32 products. Multiplying q instead would round half precision a second time."""
     return inputs.q.shape[3] ** -0.5 if scale is None else scale

@@ -1,6 +1,7 @@
 """The implementations by name, and their limits. Each is a module, imported on first use as Pallas loads slowly.
 
-A kernel is a Pallas back end and a tile size, as in `tpu:256`. `pallas` and `mosaic` leave the rest open.
+A kernel is a Pallas back end and a tile size, as in `tpu:256`. `pallas`, `mosaic` and `splash` leave the rest open.
+cuDNN and splash are the stock kernels, which others wrote.
 """
 
 from __future__ import annotations
@@ -24,12 +25,16 @@ class BackEnd(NamedTuple):
 
 
 BACK_ENDS = {
-    "tpu": BackEnd("TPU", (512, 256, 128), 256),
+    "tpu": BackEnd("TPU", (2048, 1024, 512, 256, 128), 256),
+    "splash": BackEnd("splash attention", (2048, 1024, 512, 256, 128), 256),
     "triton": BackEnd("Triton", (128, 64, 32, 16), 256),
     "mosaic": BackEnd("Mosaic GPU", (128, 64), 128),
 }
 KERNELS = tuple(f"{name}:{tile}" for name, back_end in BACK_ENDS.items() for tile in back_end.tiles)
-NAMES = ("auto", "reference", "blocked", "pallas", "mosaic", "cudnn", *KERNELS)
+NAMES = ("auto", "reference", "blocked", "pallas", "mosaic", "splash", "cudnn", "cudnn_packed", *KERNELS)
+_FAMILIES = {"tpu": "pallas", "triton": "pallas", "cudnn_packed": "cudnn"}
+_SAFE_TPU_TILE = 512
+"""The largest that fits the VMEM of every TPU."""
 
 
 def check_name(name: str) -> None:
@@ -43,16 +48,16 @@ def back_end_of(name: str) -> str:
 
 def family(name: str) -> str:
     """The name without what a race settles: `pallas` for `tpu:256`."""
-    return "pallas" if back_end_of(name) in ("tpu", "triton") else back_end_of(name)
+    return _FAMILIES.get(back_end_of(name), back_end_of(name))
 
 
 def kernels_for(back_end: str, shape: Shape) -> list[str]:
     """Those worth timing. The first is the one to take untimed."""
     tiles = BACK_ENDS[back_end].tiles
-    if back_end == "tpu":
+    if back_end in ("tpu", "splash"):
         # Large tiles amortize a grid step, but may add only an eighth in padding, and a single one skips nothing.
         fitting = [tile for tile in tiles if -shape.length % tile <= shape.length // 8 or tile == tiles[-1]]
-        ranked = sorted(fitting, key=lambda tile: tile >= shape.length)
+        ranked = sorted(fitting, key=lambda tile: (tile > _SAFE_TPU_TILE, tile >= shape.length))
     elif back_end == "triton":
         # The first fits the 99 KiB of shared memory that the smallest of these GPUs has. Exact float32 products
         # bypass the tensor cores, and need smaller tiles to stay in registers.
@@ -70,10 +75,10 @@ def kernels_for(back_end: str, shape: Shape) -> list[str]:
 def obstacle(name: str, shape: Shape) -> str | None:
     """Why the implementation or back end `name` cannot take this shape on any device, if it cannot."""
     name = back_end_of(name)
-    if name in ("mosaic", "cudnn") and shape.dtype == "float32":
-        return "the kernel takes bfloat16 or float16, not float32"
-    if name == "cudnn" and (shape.head_dim != shape.value_dim or shape.head_dim % 8):
-        return "cuDNN needs keys and values of one width, a multiple of 8"
+    if family(name) in ("mosaic", "cudnn") and shape.dtype == "float32":
+        return f"{'Mosaic' if name == 'mosaic' else 'cuDNN'} takes bfloat16 or float16, not float32"
+    if family(name) == "cudnn" and shape.head_dim > 256:
+        return f"heads of {shape.head_dim} are wider than the kernel's limit of 256"
     if name not in BACK_ENDS:
         return None
     if shape.head_dim > (widest := BACK_ENDS[name].widest_head):
@@ -105,9 +110,11 @@ def run(name: str, inputs: Inputs, scale: float | None = None) -> tuple[Array, A
     shape = inputs.shape
     if cause := obstacle(name, shape):
         raise refusal(name, cause)
-    if name == "mosaic":
-        if not targets_gpu():
-            raise refusal(name, "the kernel needs a Hopper GPU such as the H100")
+    if name == "mosaic" and not targets_gpu():
+        raise refusal(name, "the kernel needs a Hopper GPU such as the H100")
+    if family(name) == "splash" and jax.config.check_vma:  # type: ignore[attr-defined]
+        name = "pallas"  # JAX refuses its own kernel in a `shard_map` that checks how values vary
+    if name in BACK_ENDS:
         name = kernels_for(name, shape)[0]
     module, *tile = name.split(":")
     # A custom gradient must vary over the same mesh axes as its input, so all inputs are given the same ones.

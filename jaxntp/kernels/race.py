@@ -45,9 +45,14 @@ class _Crash(Exception):
     """Its arguments are the name and the trial of an implementation after which the device no longer answers."""
 
 
-def race(names: Sequence[str], shape: Shape, device: Any, *, afresh: bool = False) -> dict[str, Trial]:
-    """Each implementation's trial, from memory if it has had one on this device and shape under these versions."""
-    file, known = _memory(shape, device), {}
+def race(
+    names: Sequence[str], shape: Shape, device: Any, *, max_logit: bool = True, afresh: bool = False
+) -> dict[str, Trial]:
+    """Each implementation's trial, from memory if it has had one on this device and shape under these versions.
+
+    With `max_logit`, each also has to find the largest logit, which costs a stock kernel an extra pass.
+    """
+    file, known = _memory(shape, device, max_logit), {}
     # A memory that is missing, half written or read-only costs only time.
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         known = {name: Trial(*trial) for name, trial in json.loads(file.read_bytes()).items()}
@@ -55,7 +60,7 @@ def race(names: Sequence[str], shape: Shape, device: Any, *, afresh: bool = Fals
     try:
         # Outside any trace of the caller's, and on this device alone whatever mesh the caller has set.
         with jax.core.eval_context(), jax.set_mesh(Mesh([device], ("device",), axis_types=(AxisType.Auto,))):
-            known |= _trials(untried, shape) if untried else {}
+            known |= _trials(untried, shape, max_logit) if untried else {}
     except _Crash as crash:
         name, trial = crash.args
         _remember(file, known | {name: trial})
@@ -76,24 +81,28 @@ def _remember(file: Path, trials: dict[str, Trial]) -> None:
         file.write_text(json.dumps(settled))
 
 
-def _memory(shape: Shape, device: Any) -> Path:
+def _memory(shape: Shape, device: Any, max_logit: bool) -> Path:
     versions = jax.__version__, importlib.metadata.version("jaxlib"), device.client.platform_version
     sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
-    key = hashlib.sha256(repr((device.device_kind, shape, versions, sources)).encode())
+    key = hashlib.sha256(repr((device.device_kind, shape, max_logit, versions, sources)).encode())
     return cache_folder() / "attention" / f"{key.hexdigest()[:32]}.json"
 
 
-def _trials(names: Sequence[str], shape: Shape) -> dict[str, Trial]:
-    problem = check.random_problem(shape)
-    expected = check.expected_parts(*problem)
+def _trials(names: Sequence[str], shape: Shape, max_logit: bool) -> dict[str, Trial]:
+    """Each is checked on ordinary packed documents and on awkward ones, and timed on the former."""
+    problem = inputs, d_out = check.random_problem(shape)
+    awkward = inputs._replace(segment_ids=jnp.asarray(check.awkward_segment_ids(shape.rows, shape.length))), d_out
+    solved = [(each, check.expected_parts(*each)) for each in (problem, awkward)]
     trials: dict[str, Trial] = {}
-    calls: dict[str, Callable[[], Any]] = {}
+    calls: dict[str, functools.partial[Any]] = {}
 
     def checked(name: str) -> Trial:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-            mismatch = check.find_mismatch(calls[name](), expected, max_logit=name != "cudnn")
-        return Trial(None, mismatch, wrong=True) if mismatch else Trial(_seconds(calls[name], 1))
+            for each, expected in solved:
+                if mismatch := check.find_mismatch(calls[name].func(*each), expected):
+                    return Trial(None, mismatch, wrong=True)
+        return Trial(_seconds(calls[name], 1))
 
     def timed_again(seconds: float, name: str) -> Trial:
         """Noise only ever adds time."""
@@ -101,7 +110,8 @@ def _trials(names: Sequence[str], shape: Shape) -> dict[str, Trial]:
 
     for name in names:
         _log.info("checking and timing the attention of %s", name)
-        program = jax.jit(functools.partial(check.both_ways, functools.partial(implementations.run, name)))
+        attend = functools.partial(implementations.run, name)
+        program = jax.jit(functools.partial(check.both_ways, attend, max_logit=max_logit))
         calls[name] = functools.partial(program, *problem)
         trials[name] = _guarded(checked, name)
     # In turns, so that a device that warms up or is shared treats all alike.

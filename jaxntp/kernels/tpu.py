@@ -199,10 +199,15 @@ def _call(
         ),
         out_shape=[types],
         input_output_aliases={len(jax.tree.leaves(operands)) - 1: 0} if earlier else {},
-        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=_vmem(sweep.block)),
         interpret=interpret,
         name=f"attention{kernel.__name__}",
     )(*operands)[0]
+
+
+def _vmem(block: int) -> int | None:
+    """Tiles over 512 need more than the default: room for five float32 tiles. A chip with less loses the race."""
+    return None if block <= 512 else 4 * SUMS_BYTES + 5 * 4 * block**2
 
 
 def _arrange(inputs: Inputs, block: int, interpret: Any) -> tuple[Inputs, Sweep]:

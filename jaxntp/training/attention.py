@@ -14,6 +14,7 @@ from jaxntp.config.loading import FORMAT_VERSION
 from jaxntp.kernels import choose_attention
 from jaxntp.kernels.candidates import candidates
 from jaxntp.kernels.forward_backward import Shape
+from jaxntp.kernels.implementations import family
 from jaxntp.model.execution import Execution
 from jaxntp.runs.folder import RunFolder
 from jaxntp.training.hardware import choose_dtype, choose_microbatch, rows_per_pass
@@ -31,23 +32,33 @@ def choose_execution(model: ModelConfig, length: int, mesh: Mesh) -> Execution:
     execution, device = _untuned(model, mesh), mesh.local_devices[0]
     shape = _shape(model, length, execution, rows_per_pass(model, length, execution))
     if model.attention not in ("auto", "reference", "blocked"):
-        runs_here = device.platform != "cpu" and bool(candidates(model.attention, shape, device, max_logit=False)[0])
+        runs_here = device.platform != "cpu" and bool(candidates(model.attention, shape, device)[0])
         if not all(hosts.gather(runs_here)):
             _log.info("model.attention=%s cannot score in %s on %s.", model.attention, shape.dtype, device.device_kind)
             execution = dataclasses.replace(execution, attention="blocked")
     return _tuned(execution, shape, max_logit=False)
 
 
-def training_execution(config: Config, mesh: Mesh, run: RunFolder | None = None, *, check: bool = True) -> Execution:
-    """Kernels round differently, so a `run` keeps its own while `model.attention` and the kind of device stay the same.
-
-    With `check=False` nothing is run, for devices that are only described.
-    """
+def training_execution(config: Config, mesh: Mesh, run: RunFolder | None = None) -> Execution:
+    """Kernels round differently, so a `run` keeps its own until `model.attention` or the kind of device changes."""
     execution, keep = _untuned(config.model, mesh), None
     if run is not None:
         keep = hosts.from_first(lambda: _recorded(run, config, mesh))
-    shape = training_shape(config, mesh) if check else _shape(config.model, config.data.seq_len, execution, 1)
-    return _tuned(execution, shape, check=check, keep=keep, max_logit=config.train.track_norms)
+    return _tuned(execution, training_shape(config, mesh), keep=keep, max_logit=needs_max_logit(config))
+
+
+def described_execution(config: Config, mesh: Mesh) -> Execution:
+    """For devices that are only described, so nothing is run. cuDNN compiles only where NVIDIA's driver is."""
+    execution = _untuned(config.model, mesh)
+    shape = _shape(config.model, config.data.seq_len, execution, 1)
+    if mesh.local_devices[0].platform == "gpu" and execution.attention in ("auto", "cudnn"):
+        names = candidates("auto", shape, mesh.local_devices[0])[0]
+        return dataclasses.replace(execution, attention=next(name for name in names if family(name) != "cudnn"))
+    return _tuned(execution, shape, check=False)
+
+
+def needs_max_logit(config: Config) -> bool:
+    return config.train.track_norms or config.constraints.max_logit is not None
 
 
 def training_shape(config: Config, mesh: Mesh) -> Shape:

@@ -61,7 +61,7 @@ def test_a_healthy_machine_has_every_kernel_timed_and_learns_with_an_mfu_by_its_
     assert (status, report["healthy"], report["problems"]) == (0, True, [])
     assert report["versions"]["jax"] == sys.modules["jax"].__version__
     trials = {trial["name"]: trial["milliseconds"] for trial in report["attention"]["trials"]}
-    assert {"blocked", "tpu:128"} <= trials.keys() and list(trials.values()) == sorted(trials.values())
+    assert {"blocked", "tpu:128", "splash:128"} <= trials.keys() and list(trials.values()) == sorted(trials.values())
     assert ("triton:32" in trials) != ("triton" in report["attention"]["left_out"])
     steps = report["steps"]
     assert steps["last_loss"] < steps["first_loss"] - 0.5

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from jaxntp.kernels import flash_attention
 from jaxntp.kernels.forward_backward import Inputs
 from jaxntp.kernels.implementations import kernels_for
 
 PARTS = ("out", "max_logit", "dq", "dk", "dv")
+_XLA_ATTENTION = jax.nn.dot_product_attention
 
 
 class Problem(NamedTuple):
@@ -83,6 +85,39 @@ def _implementation(name):
     return functools.partial(flash_attention, implementation=name)
 
 
+def _packed_layout(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type):
+    """What cuDNN does with ragged offsets, after JAX's own checks and its conversion of them to places in memory."""
+    assert mask_type == fused.MaskType.PADDING_CAUSAL
+    given = q_seqlen, kv_seqlen, q_offsets, kv_offsets
+    fused.check_layout(q, k, v, None, *given, None, None, fused.AttentionLayout.BTNH)
+    assert q_offsets.shape[1] == q_seqlen.shape[1] + 1
+    converted = [x.ravel()[: q_seqlen.size] for x in fused._fix_seqlen_offsets(*given, q, k)]
+
+    def slots(x, lengths, offsets):
+        places = jnp.arange(x.shape[0] * x.shape[1])[:, None] - offsets // (x.shape[2] * x.shape[3])
+        inside = (places >= 0) & (places < lengths)
+        return jnp.where(inside.any(1), inside.argmax(1), -1), (places * inside).sum(1)
+
+    (q_slot, q_place), (k_slot, k_place) = slots(q, *converted[::2]), slots(k, *converted[1::2])
+    mask = (q_slot[:, None] == k_slot) & (q_place[:, None] >= k_place)
+    flat = (x.reshape(1, -1, *x.shape[2:]).astype(jnp.float32) for x in (q, k, v))
+    out = _XLA_ATTENTION(*flat, mask=mask[None, None], scale=scale)
+    # cuDNN writes nothing for a token in no slot. Multiplied in, this NaN reaches the gradients too.
+    return (out * jnp.where(q_slot < 0, jnp.nan, 1)[:, None, None]).reshape(q.shape).astype(q.dtype)
+
+
+def _with_mask(q, k, v, *, implementation, **options):
+    assert implementation == "cudnn" and q.shape[1] % 2 == 0 and q.shape[3] % 8 == 0
+    return _XLA_ATTENTION(*(x.astype(jnp.float32) for x in (q, k, v)), **options).astype(q.dtype)
+
+
+@pytest.fixture
+def cudnn_stand_in(monkeypatch):
+    """A CPU cannot run cuDNN. Plain XLA answers both of our calls to it, so that all the code around them runs."""
+    monkeypatch.setattr(jax.nn, "dot_product_attention", _with_mask)
+    monkeypatch.setattr(fused, "dot_product_attention", _packed_layout)
+
+
 @pytest.fixture(scope="session")
 def problem():
     return _problem
@@ -90,5 +125,5 @@ def problem():
 
 @pytest.fixture(scope="session")
 def implementation():
-    """Attention by name. On a CPU `pallas` interprets the TPU kernel; `triton` here interprets the GPU kernel."""
+    """Attention by name. On a CPU `pallas` and `splash` interpret TPU kernels, and `triton` the GPU kernel."""
     return _implementation

@@ -26,6 +26,8 @@ def gpu(kind, capability):
 V5E, V2 = (SimpleNamespace(platform="tpu", device_kind=kind) for kind in ("TPU v5 lite", "TPU v2"))
 H100, A100 = gpu("NVIDIA H100", "9.0"), gpu("NVIDIA A100", "8.0")
 T4, AMD = gpu("Tesla T4", "7.5"), gpu("AMD Instinct MI300X", "gfx942")
+L4, B200 = gpu("NVIDIA L4", "8.9"), gpu("NVIDIA B200", "10.0")
+CARDS = A100, L4, H100, B200, gpu("NVIDIA GeForce RTX 5090", "12.0")
 
 
 @pytest.fixture
@@ -45,12 +47,13 @@ def without(monkeypatch):
     ("target", "changes", "expected", "reason"),
     [
         (None, {}, "blocked", "CPU"),
-        (V5E, {}, "tpu:128", "TPU v5 lite"),
-        (V5E, {"length": 512}, "tpu:256", "nothing was timed"),
-        (V5E, {"length": 2048}, "tpu:512", "nothing was timed"),
-        (H100, {}, "triton:128" if HAS_TRITON else "mosaic:128", "H100"),
+        (V5E, {}, "splash:128", "TPU v5 lite"),
+        (V5E, {"length": 512}, "splash:256", "nothing was timed"),
+        (V5E, {"length": 2048}, "splash:512", "nothing was timed"),
+        (V5E, {"length": 2048, "dtype": jnp.float32}, "tpu:512", "nothing was timed"),
+        *((card, {"dtype": dtype}, "cudnn", card.device_kind) for card in CARDS for dtype in ("bfloat16", "float16")),
         (A100, {"dtype": jnp.float32}, *(("triton:32", "A100") if HAS_TRITON else ("blocked", "no Triton"))),
-        (T4, {}, "blocked", "compute capability 8.0"),
+        (T4, {"dtype": jnp.float16}, "blocked", "compute capability 8.0"),
         (AMD, {}, "blocked", "NVIDIA"),
         (V2, {}, "blocked", "v4 or later"),
         (V5E, {"dtype": jnp.float16}, "blocked", "float16"),
@@ -67,28 +70,36 @@ def test_the_untimed_guess_follows_the_device_and_logs_why(caplog, target, chang
 
 
 @pytest.mark.parametrize(
-    ("requested", "target", "max_logit", "expected"),
+    ("requested", "target", "expected"),
     [
-        ("auto", H100, True, "triton:128 triton:64 mosaic:128 mosaic:64 blocked"),
-        ("auto", H100, False, "triton:128 triton:64 mosaic:128 mosaic:64 cudnn blocked"),
-        ("pallas", H100, False, "triton:128 triton:64 mosaic:128 mosaic:64"),
-        ("mosaic", H100, False, "mosaic:128 mosaic:64"),
-        ("auto", A100, False, "triton:128 triton:64 cudnn blocked"),
-        ("auto", T4, False, "blocked"),
-        ("auto", V5E, False, "tpu:512 tpu:256 tpu:128 blocked"),
+        ("auto", H100, "cudnn cudnn_packed triton:128 triton:64 mosaic:128 mosaic:64 blocked"),
+        ("pallas", H100, "triton:128 triton:64 mosaic:128 mosaic:64"),
+        ("mosaic", H100, "mosaic:128 mosaic:64"),
+        ("cudnn", H100, "cudnn cudnn_packed"),
+        ("auto", B200, "cudnn cudnn_packed triton:128 triton:64 blocked"),
+        ("auto", A100, "cudnn triton:128 triton:64 blocked"),
+        ("auto", L4, "cudnn triton:128 triton:64 blocked"),
+        ("auto", T4, "blocked"),
+        ("splash", V5E, "splash:512 splash:256 splash:128 splash:1024 splash:2048"),
+        (
+            "auto",
+            V5E,
+            "splash:512 splash:256 splash:128 splash:1024 splash:2048 "
+            "tpu:512 tpu:256 tpu:128 tpu:1024 tpu:2048 blocked",
+        ),
     ],
 )
-def test_who_races(requested, target, max_logit, expected):
-    names, _ = candidates(requested, Shape(16, 1024, 12, 12, 64, 64, "bfloat16"), target, max_logit=max_logit)
+def test_who_races(requested, target, expected):
+    names, _ = candidates(requested, Shape(16, 2048, 12, 12, 64, 64, "bfloat16"), target)
     assert names == [name for name in expected.split() if HAS_TRITON or "triton" not in name]
 
 
-def test_without_triton_an_h100_keeps_a_kernel_and_an_a100_is_told_why_it_has_none(without, caplog):
+def test_without_triton_only_a_gpu_that_is_left_with_no_kernel_is_warned(without, caplog):
     without("triton")
-    for requested in ("auto", "pallas"):
-        assert choose_attention(requested, **SHAPE, device=H100, check=False).implementation == "mosaic:128"
+    assert choose_attention("pallas", **SHAPE, device=H100, check=False).implementation == "mosaic:128"
+    assert choose_attention("auto", **SHAPE, device=A100, check=False).implementation == "cudnn"
     assert "<0.12.2" not in caplog.text
-    assert "has no Triton back end" in choose_attention("auto", **SHAPE, device=A100).reason
+    assert "has no Triton back end" in choose_attention("auto", **SHAPE | {"dtype": "float32"}, device=A100).reason
     assert [record.levelname for record in caplog.records if "<0.12.2" in record.message] == ["WARNING"]
 
 
@@ -116,6 +127,8 @@ def test_mosaic_can_be_asked_for_on_an_h100():
         ("pallas", T4, "Tesla T4"),
         ("mosaic", A100, "Hopper"),
         ("mosaic", None, "Hopper"),
+        ("cudnn", T4, "compute capability 8.0"),
+        ("splash", A100, "TPU v4 or later"),
         ("flash", None, "auto, reference"),
     ],
 )

@@ -32,7 +32,9 @@ def as_in_a_model(attend, mesh, *, check_vma):
 
 
 @pytest.mark.parametrize("check_vma", [True, slow(False)])
-@pytest.mark.parametrize(("name", "length"), [("reference", 20), ("blocked", 20), ("blocked", 513), ("pallas", 130)])
+@pytest.mark.parametrize(
+    ("name", "length"), [("reference", 20), ("blocked", 20), ("blocked", 513), ("pallas", 130), slow("splash", 130)]
+)
 def test_sharded_scanned_and_rematerialized_attention_matches_numpy(problem, implementation, name, length, check_vma):
     case = problem(length, heads=4)
     mesh = jax.make_mesh((2, 2), AXES, axis_types=(AxisType.Auto,) * 2)
@@ -54,6 +56,8 @@ def test_vmap_over_rows_matches_numpy(problem, implementation, name, length):
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
 TARGETS = {
     ("pallas", "tpu"): ("TPU v5 lite", "tpu_custom_call"),
+    ("tpu:2048", "tpu"): ("TPU v5 lite", "tpu_custom_call"),
+    ("splash", "tpu"): ("TPU v5 lite", "tpu_custom_call"),  # which gives way to ours in a checked `shard_map`
     ("tpu:128", "tpu"): ("TPU v5 lite", "tpu_custom_call"),
     ("pallas", "cuda"): ("NVIDIA H100", "triton" if HAS_TRITON else "mosaic_gpu"),
     ("mosaic", "cuda"): ("NVIDIA H100", "mosaic_gpu"),

@@ -29,7 +29,7 @@ def fastest(monkeypatch):
     fields = []
 
     def fix(winner):
-        def race(names, shape, device):
+        def race(names, shape, device, max_logit):
             fields.append(names)
             return {name: Trial(1.0 if name == winner else 2.0) for name in names}
 
@@ -79,20 +79,23 @@ def test_the_record_holds_only_for_its_device_and_request(fastest, tmp_path, cha
     assert training_execution(config, mesh, run).attention == expected
 
 
-@pytest.mark.parametrize(("tracked", "expected"), [("true", "blocked"), ("false", "cudnn")])
-def test_cudnn_is_offered_the_runs_own_shape_only_without_tracking(fastest, monkeypatch, tracked, expected):
-    shapes = []
+@pytest.mark.parametrize(
+    ("settings", "with_max_logit"),
+    [((), True), (("train.track_norms=false",), False), (("train.track_norms=false", "constraints.max_logit=9"), True)],
+)
+def test_the_race_gets_the_runs_own_shape_and_whether_the_step_needs_its_logits(monkeypatch, settings, with_max_logit):
+    asked = []
 
-    def on_a_gpu(requested, shape, device, *, max_logit):
-        shapes.append(shape)
-        return ["blocked", *["cudnn"] * (not max_logit)], {}
+    def race(names, shape, device, max_logit):
+        asked.append((shape, max_logit))
+        return {"cudnn": Trial(1.0), "blocked": Trial(2.0)}
 
-    monkeypatch.setattr(choice, "candidates", on_a_gpu)
-    fastest("cudnn")
-    settings = "mesh.tensor=2", "model.heads=8", "model.kv_heads=2", "train.batch_size=24", "train.microbatch_size=6"
-    config = load_config(None, [*REAL_TEXT, *settings, f"train.track_norms={tracked}"]).resolved(10)
-    assert training_execution(config, build_mesh(config.mesh, config.model)).attention == expected
-    assert shapes == [(3, 256, 4, 1, 4, 4, "float32")]
+    monkeypatch.setattr(choice, "candidates", lambda requested, shape, device: (["cudnn", "blocked"], {}))
+    monkeypatch.setattr(choice, "race", race)
+    layout = "mesh.tensor=2", "model.heads=8", "model.kv_heads=2", "train.batch_size=24", "train.microbatch_size=6"
+    config = load_config(None, [*REAL_TEXT, *layout, *settings]).resolved(10)
+    assert training_execution(config, build_mesh(config.mesh, config.model)).attention == "cudnn"
+    assert asked == [((3, 256, 4, 1, 4, 4, "float32"), with_max_logit)]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from jaxntp.analysis.plan_compiler import trace_step
@@ -17,35 +18,54 @@ from jaxntp.training.hardware import choose_microbatch
 from jaxntp.training.mesh import abstract_mesh
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
-CALLS = {"tpu": "tpu_custom_call", "triton": "triton", "mosaic": "mosaic_gpu"}
+CALLS = {
+    "tpu": ("tpu_custom_call", "forward_kernel", "backward_kernel"),
+    "splash": ("tpu_custom_call", "splash_mha_fwd", "splash_mha_dkv"),
+    "triton": ("triton", "forward_kernel", "key_kernel"),
+    "mosaic": ("mosaic_gpu", "forward_kernel", "key_kernel"),
+    "cudnn": ("cudnn", "fmhaScaleBiasSoftmax(", "fmhaScaleBiasSoftmaxBackward("),
+    "cudnn_packed": ("cudnn", "fmhaSoftmax(", "fmhaSoftmaxBackward("),
+}
+"""By back end: a word in the target of its calls, and what names its forward and its backward kernel."""
+
+
+@pytest.fixture(autouse=True)
+def _cudnn_on_hopper(monkeypatch):
+    """JAX asks this machine for its cuDNN and its GPU before it traces a call."""
+    monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(fused, "check_compute_capability", lambda least: float(least) <= 9)
 
 
 @pytest.mark.parametrize(
-    ("target", "preset"),
+    ("target", "preset", "requested", "dtype"),
     [
-        ("v5e-256", "minintp-4"),
-        ("v5e-256", "minintp-9"),
-        ("v5e-256", "llama-1b"),
-        ("h100-8", "llama-1b"),
-        ("v5e-256", "fast-124m"),
+        ("v5e-256", "minintp-4", "auto", "bfloat16"),
+        ("v5e-256", "minintp-9", "pallas", "bfloat16"),
+        ("v5e-256", "llama-1b", "auto", "bfloat16"),
+        ("h100-8", "llama-1b", "auto", "bfloat16"),
+        ("h100-1", "minintp-7", "auto", "float16"),
+        ("v5e-256", "fast-124m", "pallas", "bfloat16"),
     ],
 )
-def test_the_step_lowers_with_every_kernel_that_would_race(target, preset):
+def test_the_step_lowers_with_every_kernel_that_would_race(target, preset, requested, dtype):
     target, config = find_target(target), load_config(preset).resolved(2**30)
     model, length, on_tpu = config.model, config.data.seq_len, target.platform == "tpu"
     layout = abstract_mesh(config.mesh, model, target.devices, one_host=target.one_host)
     described = AbstractDevice(target.device_kind, num_cores=1 if on_tpu else None, platform=target.platform)
     mesh = AbstractMesh(layout.axis_sizes, layout.axis_names, layout.axis_types, abstract_device=described)
     device = SimpleNamespace(platform="tpu" if on_tpu else "gpu", device_kind=target.device_kind, compute_capability=9)
-    shape = Shape(1, length, model.heads, model.key_heads, model.key_width, model.value_width, "bfloat16")
-    kernels, _ = candidates("pallas", shape, device, max_logit=True)
+    shape = Shape(1, length, model.heads, model.key_heads, model.key_width, model.value_width, dtype)
+    kernels = [name for name in candidates(requested, shape, device)[0] if name != "blocked"]
     assert len(kernels) >= 2
 
     for kernel in kernels:
-        execution = Execution(kernel, jnp.dtype(jnp.bfloat16), mesh)
+        execution = Execution(kernel, jnp.dtype(dtype), mesh)
         microbatch = choose_microbatch(config, execution, target.memory)
         with use_abstract_mesh(mesh):
             traced = trace_step(config, execution, microbatch=microbatch, rows=2**30, memory=target.memory)
             text = traced.lower(lowering_platforms=(target.platform,)).as_text()
-        calls = "\n".join(re.findall(rf"custom_call @[^(]*{CALLS[kernel.partition(':')[0]]}.*", text))
-        assert "forward_kernel" in calls and ("backward_kernel" if on_tpu else "key_kernel") in calls
+        call, forward, backward = CALLS[kernel.partition(":")[0]]
+        calls = "\n".join(re.findall(rf"custom_call @[^(]*{call}.*", text))
+        assert forward in calls and backward in calls
+        if kernel in ("cudnn", "cudnn_packed"):
+            assert (f"x1x{length}x{length}x" in text) == (kernel == "cudnn"), "only one of them has a dense mask"
