@@ -32,7 +32,7 @@ from jaxntp.data.readers.sources import Text
 from jaxntp.machine import cores
 
 BARE_BATCH_CHARACTERS = 4_000_000
-MOST_MEGABYTES, MOST_MEMORY_GROWTH, MOST_SLOWDOWN, LEAST_RATIO = 1000, 1.25, 1.25, 0.8
+MOST_MEGABYTES, MOST_BYTES_PER_DOCUMENT, MOST_SLOWDOWN, LEAST_RATIO = 1000, 400, 1.25, 0.8
 LEAST_SHARE_OF_CORES = 0.85
 
 
@@ -55,7 +55,8 @@ def measure_prepare(path: Path, out: Path, spec: str | int, one_core: bool = Fal
     store = prepare([os.fspath(path)], out, DataConfig(), tokenizer)
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": seconds, "peak_megabytes": peak / 1e6, "tokens": store.manifest["tokens"]}
+    counts = {key: store.manifest[key] for key in ("documents", "tokens")}
+    return {"seconds": seconds, "peak_megabytes": peak / 1e6, **counts}
 
 
 def bare_encoder(spec: str, threads: int) -> Callable[[list[str]], Any]:
@@ -118,6 +119,7 @@ def measure(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
             times.append(in_new_process(measure_map, small, spec, processes))
     at_small = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
     at_large = in_new_process(measure_prepare, large, folder / "large", spec)
+    added = {key: at_large[key] - at_small[key] for key in at_small}
     return {
         "cores": cores(),
         "tokenizer": args.tokenizer or f"trained, {args.vocab_size} tokens",
@@ -129,7 +131,7 @@ def measure(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
         "ratio_to_bare": statistics.median(bare) / at_small["seconds"],
         "ratio_to_one_core": statistics.median(alone) / at_small["seconds"],
         "ratio_to_datasets_map": min(map(statistics.median, mapped.values())) / at_small["seconds"],
-        "memory_growth": at_large["peak_megabytes"] / at_small["peak_megabytes"],
+        "bytes_per_added_document": 1e6 * added["peak_megabytes"] / added["documents"],
         "slowdown_per_byte": at_large["seconds"] / at_small["seconds"] * args.megabytes[0] / args.megabytes[1],
     }
 
@@ -148,7 +150,7 @@ def main() -> int:
         os.environ["JAXNTP_CACHE"] = folder
         result = measure(Path(folder), args)
     result["met"] = {
-        "memory": result["large"]["peak_megabytes"] < MOST_MEGABYTES and result["memory_growth"] <= MOST_MEMORY_GROWTH,
+        "memory": result["large"]["peak_megabytes"] < MOST_MEGABYTES and result["bytes_per_added_document"] <= MOST_BYTES_PER_DOCUMENT,
         "linear_time": result["slowdown_per_byte"] <= MOST_SLOWDOWN,
         "throughput": result["ratio_to_bare"] >= LEAST_RATIO,
         "cores": result["ratio_to_one_core"] >= LEAST_SHARE_OF_CORES * result["cores"],

@@ -26,6 +26,7 @@ def evaluate(
     stride: int | None = None,
     step: int | None = None,
     packing: Packing | None = None,
+    keep_seen: bool = False,
     dtype: Products | None = None,
     batch_size: int | None = None,
     fsdp: int = 1,
@@ -36,6 +37,7 @@ def evaluate(
 
     A plain text file is one stream, as in transformers' recipe for perplexity; other text is scored by document.
     `lengths` defaults to the model's whole context, and a window starts every `stride` tokens, by default its length.
+    What the model's run has seen is left out, unless `keep_seen`; if it cannot tell, `may_be_seen` says why.
     Gives `{results: [{length, loss, perplexity, bits_per_byte, tokens, cut, ...}], documents, left_out, ...}`, where
     `cut` says in words how the text was cut. `reader` takes `format`, `field`, `quoting`, `encoding`, `documents` and
     `skip_bad`, as in the config; with `documents`, a text file too is scored by document.
@@ -56,7 +58,7 @@ def evaluate(
         model.config.check_length(max(asked, default=1))
         reading = with_reader(config.data, reader, packing=packing)
         may_stream = reader.get("documents") in (None, "auto") and packing != "truncate"
-        text = text_to_score(model, sources(data), reading, may_stream=may_stream)
+        text = text_to_score(model, sources(data), reading, may_stream=may_stream, keep_seen=keep_seen)
         asked = asked or [config.eval_len if model.run and not text.streams else model.context]
         require(
             stride is None or (stride <= min(asked) and text.packing == "pack"),
@@ -65,5 +67,5 @@ def evaluate(
         )
         mesh = build_mesh(layout, model.config)
         results = score_lengths(model, text, asked, mesh, stride=stride, dtype=dtype, batch_size=batch_size)
-    counts = {"documents": len(text.documents), "left_out": text.left_out}
+    counts = {"documents": len(text.documents), "left_out": text.left_out, "may_be_seen": text.may_be_seen}
     return {"results": results, **counts, "streams": text.streams, "packing": text.packing, "step": model.step}

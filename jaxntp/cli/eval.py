@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--stride", type=int, metavar="N", help="start a window every N tokens (default: its length)")
     parser.add_argument("--packing", choices=typing.get_args(Packing), help="truncate scores only documents' starts")
+    parser.add_argument("--keep-seen", action="store_true", help="also score text that the run was trained on")
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="of the products (default: by model.dtype)"
     )
@@ -41,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
     from jaxntp import hosts
 
     set_up_process(args)
-    options = {name: getattr(args, name) for name in ("stride", "step", "packing", "dtype", "batch_size", "fsdp")}
+    names = ("stride", "step", "packing", "keep_seen", "dtype", "batch_size", "fsdp")
+    options = {name: getattr(args, name) for name in names}
     scored = jaxntp.evaluate(args.model, args.data, args.lengths, progress=True, **options, **reader_flags(args))
     if hosts.is_first() and args.json:
         print_json(scored)

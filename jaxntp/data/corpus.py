@@ -19,6 +19,7 @@ from jaxntp.data.dataset_splits import token_shards, with_own_splits
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Cut
 from jaxntp.data.held_out import HeldOut
+from jaxntp.data.near_copies import have_near_copies
 from jaxntp.data.readers.finding import absolute
 from jaxntp.data.readers.sources import STANDARD_LIBRARY
 from jaxntp.data.readers.strings import Strings, spooled
@@ -115,6 +116,15 @@ class Corpus:
             f"There is no claim for new documents: {self.near_copy_share:.1%} of the test documents have a near-copy "
             "among the training documents. A new run with data.split=auto keeps near-copies together.",
         )
+
+    def trains_on_near_copies_of(self, other: Store) -> np.ndarray:
+        """True for each of another store's documents that has one. None counts, if the text is all near-copies."""
+        store = self.train_store
+        if sketches_of(store).method == "document":
+            return np.zeros(len(other.documents), bool)
+        suspects = store.positions(store.documents.select(near_copies_in(store, other)))
+        trained = sketches_of(store).signatures[np.intersect1d(suspects, store.positions(self.train))]
+        return other.in_hash_order(have_near_copies(sketches_of(other).signatures, [trained]))
 
     def parts(self, split: str) -> dict[str, Documents]:
         """The `train` or `test` documents of each part of a mixture. The text of data.test belongs to none."""

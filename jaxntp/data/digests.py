@@ -12,7 +12,7 @@ from jaxntp.data.places import Place, Stamp, in_bucket, stamp
 from jaxntp.data.writes import write_file
 from jaxntp.machine import cache_folder
 
-_REMEMBER_ABOVE = 2**28
+_REMEMBER_ABOVE = 2**24
 _CLOCK_TICK_NS = 2 * 10**9
 """The coarsest among common file systems."""
 

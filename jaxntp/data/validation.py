@@ -42,12 +42,14 @@ class Validation:
             documents, trained = store.documents, corpus.train_store
             hashes = (trained.documents if config.split == "token_cluster" else trained.as_stored(corpus.train)).hashes
             seen = among(documents.hashes, hashes) | among(documents.hashes, trained.cut_files)
+            if config.split == "auto" and not seen.all():
+                seen |= corpus.trains_on_near_copies_of(store)
             require(
                 not seen.all() and not among(store.cut_files, hashes).any(),
                 f"The run trains on the text of data.validation.{name}. Give it other text.",
             )
             if seen.any():
-                _log.warning("data.validation.%s: training documents, which are not scored: %d", name, seen.sum())
+                _log.warning("data.validation.%s: training documents or near-copies, not scored: %d", name, seen.sum())
             self.sets[name] = documents.select(~seen)
         self.stream: np.ndarray | None = None
         """The ids that `data.stream_tokens` asks for, with the one that precedes the first prediction."""

@@ -32,6 +32,8 @@ class ScoredText(NamedTuple):
     """Whether the documents are whole text files, to be scored as transformers' recipe for perplexity does."""
     left_out: int = 0
     """Documents that the model's run has seen."""
+    may_be_seen: str | None = None
+    """Why the run cannot tell whether it has seen the rest."""
 
 
 def text_to_score(
@@ -46,14 +48,15 @@ def text_to_score(
         run, tokenizer = model.run and model.run.path, model.tokenizer
         require(bool(run or sources), "This model was not trained here, so it has no test split. Give --data SOURCE.")
         files = scored_text.stream_files(sources, config) if may_stream else []
+        unknown = None
         if (run is not None and not keep_seen) or not files:
-            documents, left_out = _unseen_documents(model, sources, config, keep_seen)
+            documents, left_out, unknown = _unseen_documents(model, sources, config, keep_seen)
             if left_out or not files:
                 origin = sources or config.test or config.training_sources
                 sizes = scored_text.document_bytes(documents, tokenizer, origin, config)
-                return ScoredText(documents, config.packing, sizes, left_out=left_out)
+                return ScoredText(documents, config.packing, sizes, left_out=left_out, may_be_seen=unknown)
         streams, sizes = scored_text.read_streams(files, tokenizer, config)
-        return ScoredText(streams, "pack", sizes, streams=True)
+        return ScoredText(streams, "pack", sizes, streams=True, may_be_seen=unknown)
 
     text = hosts.together(find)
     found = [len(text.documents), text.documents.tokens, int(text.documents.hashes.sum(dtype=np.uint64))]
@@ -63,14 +66,14 @@ def text_to_score(
 
 def _unseen_documents(
     model: LanguageModel, sources: Sequence[str], config: DataConfig, keep_seen: bool
-) -> tuple[data.Documents, int]:
+) -> tuple[data.Documents, int, str | None]:
     run = model.run and model.run.path
     if not sources:
         assert run is not None
         corpus = data.reopen_corpus(run, config)
-        return corpus.test_store.as_stored(corpus.test), 0
+        return corpus.test_store.as_stored(corpus.test), 0, None
     found = data.text_to_score(sources, model.tokenizer, config, run_folder=None if keep_seen else run)
-    return found.documents, found.left_out
+    return found.documents, found.left_out, found.unknown
 
 
 def score_lengths(

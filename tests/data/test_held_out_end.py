@@ -77,6 +77,10 @@ def test_each_part_of_a_mixture_gives_its_own_end(book):
     for name, documents in corpus.parts("test").items():
         assert len(documents) > 3 and bare(books[name][1]).endswith(bare(*pieces(corpus, documents)))
     assert corpus.held_out.target == "held_out_contexts"
+    for order in ("ab", "ba"):
+        both = {"both": MixturePart(tuple(books[name][0] for name in order))}
+        corpus = data.open_corpus(DataConfig(mixture=both, tokenizer="bytes"), vocab_size=300)
+        assert bare(books[order[1]][1]).endswith(bare(*pieces(corpus, corpus.test)))
 
 
 def test_lines_are_documents_unless_the_end_is_asked_for(tmp_path):

@@ -135,6 +135,12 @@ def test_near_copies_of_separate_test_text_are_left_out_of_training(jsonl):
     assert (corpus.record()["overlap"], corpus.record()["held_out"]["clusters"], len(corpus.test)) == (5, 5, 6)
 
 
+def test_a_validation_set_loses_the_near_copies_of_training_documents_and_no_others(jsonl):
+    texts = families(40, 2)
+    corpus = corpus_of(jsonl, texts[::2], validation={"later": (jsonl(texts[1::2], "later.jsonl"),)})
+    assert names(corpus, data.Validation(corpus.config, corpus).sets["later"]) == names(corpus, corpus.test)
+
+
 def test_a_corpus_prepared_without_sketches_is_sketched_once_and_keeps_its_tokenizers_clusters_from_testing(
     jsonl, tmp_path, monkeypatch
 ):

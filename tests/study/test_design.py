@@ -5,7 +5,8 @@ import pytest
 
 from jaxntp.config.loading import load_config, parse_overrides
 from jaxntp.errors import UserError
-from jaxntp.study.sweeps.design import load_sweep
+from jaxntp.runs.folder import RunFolder
+from jaxntp.study.sweeps.design import load_sweep, read_sweep, record_sweep, with_recorded_splits
 
 
 @pytest.fixture
@@ -84,3 +85,25 @@ def test_a_mistake_is_named_before_anything_runs(sweep_of, text, words, message)
 
 def test_seeds_in_a_grid_are_seeds_of_one_run(sweep_of):
     assert [cell.folder for cell in sweep_of("grid: {train.seed: [3, 4]}").cells] == ["base/seed-3", "base/seed-4"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "words", "split"),
+    [(None, [], "document"), ("document", [], "document"), ("cluster", ["data.split=cluster"], "token_cluster")],
+)
+def test_a_sweep_of_an_earlier_release_goes_on_with_its_split_in_new_runs_too(sweep_of, tmp_path, stored, words, split):
+    folder = RunFolder.at(tmp_path / "sweep")
+    record_sweep(folder, first := sweep_of("seeds: [0]\ngrid: {model.layers: [1]}"))
+    record = folder.read_json("sweep.json")
+    del record["cells"][0]["data"]["split"]
+    record["cells"][0]["data"] |= {"split": stored} if stored else {}
+    folder.write_json("sweep.json", record)
+    asked = sweep_of("seeds: [0, 1]\ngrid: {model.layers: [1, 2]}", *words)
+    assert with_recorded_splits(folder, asked) == asked  # nothing has begun yet
+    (run := folder.path / first.cells[0].folder).mkdir(parents=True)
+    for name in ("config.yaml", "data.json"):
+        (run / name).touch()
+    record_sweep(folder, with_recorded_splits(folder, asked))
+    assert [cell.config.data.split for cell in read_sweep(folder).cells] == [split] * 4
+    with pytest.raises(UserError, match=r"data\.split"):
+        record_sweep(folder, with_recorded_splits(folder, sweep_of("grid: {model.layers: [1]}", "data.split=end")))

@@ -14,6 +14,7 @@ from jaxntp.data.readers.sources import LeftOut, Text
 from jaxntp.data.store.cache import store_key
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.store.preparing import (
+    has_another_end,
     prepared_store,
     require_tokenizer,
     store_of,
@@ -39,6 +40,7 @@ def open_pool(config: DataConfig, tokenizer: Tokenizer | int, limit: int | None 
     texts = {name: Text(each, config, tokenizer, limit) for name, each in sources.items() if name not in prepared}
     digests = {name: text.digest() for name, text in texts.items()}
     digest = digest_of(digests | {name: store.manifest["files_digest"] for name, store in prepared.items()})
+    order = {name: text.order for name, text in texts.items() if text.order} or None
 
     def write(folder: Path) -> dict[str, Any]:
         chosen, share = given_or_trained(tokenizer, list(texts.values()), config.split, folder)
@@ -49,6 +51,7 @@ def open_pool(config: DataConfig, tokenizer: Tokenizer | int, limit: int | None 
             "key": store_key(digest, tokenizer, config.split),
             "files_digest": digest,
             "content_digest": contents[0] if len(contents) == 1 else digest_of(contents),
+            "files_order": order,
             "sources": list(config.training_sources),
             "reader": reader_settings(config),
             "read_limit": limit if any(text.read_limit for text in texts.values()) else None,
@@ -61,7 +64,10 @@ def open_pool(config: DataConfig, tokenizer: Tokenizer | int, limit: int | None 
         }
         return with_tokenizer(folder, pool | write_arrays(folder, _in_turn(stores), chosen), chosen, share)
 
-    return through_cache(digest, tokenizer, config.split, write)
+    if has_another_end(store := through_cache(digest, tokenizer, config.split, write), config.split, order):
+        digest = digest_of([digest, order])
+        return through_cache(digest, tokenizer, config.split, write)
+    return store
 
 
 def _in_turn(stores: list[Store]) -> Encoded:

@@ -25,7 +25,6 @@ from jaxntp.data.store.format import (
     UNFINISHED,
     Store,
     holds_store,
-    mapped_documents,
     read_versioned,
     unfinished,
 )
@@ -61,12 +60,17 @@ def open_store(
 def store_of(text: Text, tokenizer: Tokenizer | int) -> Store:
     write = functools.partial(write_text, text=text, tokenizer=tokenizer)
     store = through_cache(text.digest(), tokenizer, text.split, write)
-    by_position = text.split == "end" or (text.split == "auto" and len(store.cut_files) > 0)
-    if by_position and store.manifest.get("files_order") != text.order:
-        text.order_matters = True  # the cache has these files in another order, and so with another end
+    if has_another_end(store, text.split, text.order):
+        text.order_matters = True
         store = through_cache(text.digest(), tokenizer, text.split, write)
     _report_left_out(store)
     return store
+
+
+def has_another_end(store: Store, split: Split, order: object) -> bool:
+    """Whether the cache has answered with the same files in another order, where the split depends on the order."""
+    by_position = split == "end" or (split == "auto" and len(store.cut_files) > 0)
+    return by_position and store.manifest.get("files_order") != order
 
 
 def require_tokenizer(store: Store, tokenizer: Tokenizer | int, name: str) -> None:
@@ -191,8 +195,7 @@ def with_tokenizer(
     folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer, share: TokenizerShare | None
 ) -> dict[str, Any]:
     """Save it, sketch the documents unless training it did, and complete the manifest."""
-    sketches = share and share.sketches
-    sketches = sketches or sketch_tokens(folder, mapped_documents(folder, manifest["token_type"]), manifest, tokenizer)
+    sketches = (share and share.sketches) or sketch_tokens(folder, folder, manifest, tokenizer)
     if share is not None:
         corpus = manifest["text_fingerprint"], share.first_hash, manifest["content_digest"]
         tokenizer.fit = Fit(*corpus, share.method, sketches["order"] if share.method == "end" else None)

@@ -22,7 +22,7 @@ from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.documents import Cut
 from jaxntp.data.near_copies import SIGNATURE_SIZE, cluster_hashes, cluster_labels
 from jaxntp.data.sketches import Sketch, Sketcher, spans
-from jaxntp.data.store.format import SKETCH_COLUMNS, Documents, Store, part_ends
+from jaxntp.data.store.format import SKETCH_COLUMNS, Documents, Store, mapped_documents, part_ends
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.writes import writing
 from jaxntp.machine import cache_folder, cores
@@ -86,7 +86,7 @@ def _cached(store: Store) -> Sketches:
         folder.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder))
         try:
-            described = sketch_tokens(draft, store.documents, store.manifest, store.tokenizer)
+            described = sketch_tokens(draft, store.folder, store.manifest, store.tokenizer)
             (draft / _CACHED_RECORD).write_text(json.dumps(described))
             for name in (*described["files"], _CACHED_RECORD):  # another process would write the same bytes
                 (draft / name).replace(folder / name)
@@ -106,18 +106,21 @@ def _mapped(folder: Path, name: str) -> np.ndarray:
     return column.reshape(-1, SIGNATURE_SIZE) if name == "signatures" else column
 
 
-def sketch_tokens(folder: Path, documents: Documents, manifest: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """`write_sketches` for a whole store's documents."""
+def sketch_tokens(folder: Path, store: Path, manifest: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """`write_sketches` for the tokens in the folder `store`. They are read and not mapped, to keep memory small."""
+    documents = mapped_documents(store, manifest["token_type"])
     documents = documents.select(documents.starts.argsort())
     bounds = [0, *np.searchsorted(documents.starts, part_ends(manifest)).tolist()]
-    advance = progress.counter("looking for near-copies", len(documents.ids))
+    advance = progress.counter("looking for near-copies", manifest["tokens"])
 
-    def reported(part: slice) -> Iterator[Documents]:
+    def read(part: slice) -> Iterator[Documents]:
         for batch in in_batches(documents.select(part)):
-            yield batch
+            ids = np.fromfile(tokens, manifest["token_type"], batch.tokens)
+            yield dataclasses.replace(batch, ids=ids, starts=batch.starts - batch.starts[0])
             advance(batch.tokens)
 
-    return write_sketches(folder, map(reported, map(slice, bounds, bounds[1:])), tokenizer)[0]
+    with (store / "tokens.bin").open("rb") as tokens:
+        return write_sketches(folder, map(read, map(slice, bounds, bounds[1:])), tokenizer)[0]
 
 
 def in_batches(documents: Documents) -> Iterator[Documents]:
