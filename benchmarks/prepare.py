@@ -150,7 +150,8 @@ def main() -> int:
         os.environ["JAXNTP_CACHE"] = folder
         result = measure(Path(folder), args)
     result["met"] = {
-        "memory": result["large"]["peak_megabytes"] < MOST_MEGABYTES and result["bytes_per_added_document"] <= MOST_BYTES_PER_DOCUMENT,
+        "memory": result["large"]["peak_megabytes"] < MOST_MEGABYTES,
+        "memory_growth": result["bytes_per_added_document"] <= MOST_BYTES_PER_DOCUMENT,
         "linear_time": result["slowdown_per_byte"] <= MOST_SLOWDOWN,
         "throughput": result["ratio_to_bare"] >= LEAST_RATIO,
         "cores": result["ratio_to_one_core"] >= LEAST_SHARE_OF_CORES * result["cores"],
