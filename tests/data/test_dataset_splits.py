@@ -102,6 +102,7 @@ def test_a_saved_dataset_has_its_splits(tmp_path, texts, splits_of):
     each = {name: datasets.Dataset.from_dict({"text": column}) for name, column in texts.items()}
     datasets.DatasetDict(each).save_to_disk(tmp_path / "saved")
     assert splits_of(tmp_path / "saved") == in_order(texts)
+    assert sum(map(len, splits_of(f"{tmp_path}/saved:all").values())) == 350
 
 
 @pytest.mark.parametrize("in_shares", [False, True])

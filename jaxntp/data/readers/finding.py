@@ -94,14 +94,13 @@ def source_files(source: str, config: DataConfig) -> list[File]:
         require(split in splits, f"{path} has no {split} files. Its splits are {', '.join(filter(None, splits))}.")
         return splits[split]
     require(split not in HELD_OUT, f"{path} has no files of its own for training and for {split}. Leave out :{split}.")
-    return [file for each in _matches(path) for file in _files_at(each, config, _log.warning)]
+    paths = _in_every_split(path) if split == ALL else _matches(path)
+    return [file for each in paths for file in _files_at(each, config, _log.warning)]
 
 
 def files_by_split(source: str, config: DataConfig) -> dict[str | None, list[File]]:
     """The files of a folder or glob, if their names give it splits. Those that belong to no split are under None."""
-    paths = _matches(source)
-    if len(paths) == 1 and (paths[0] / "dataset_dict.json").exists():
-        paths = [paths[0] / name for name in _saved_splits(paths[0])]
+    paths = _in_every_split(source)
     files = [file for path in paths for file in _files_at(path, config, _log.debug, with_shards=True)]
     files = [file for file in files if not _is_readme(file)]
     shards = [file for file in files if file.is_shard]
@@ -113,6 +112,14 @@ def files_by_split(source: str, config: DataConfig) -> dict[str | None, list[Fil
                 found[split].append(file)
             return dict(found)
     return {}
+
+
+def _in_every_split(source: str) -> list[Place]:
+    """The paths that match, or the folder of each split of a saved dataset."""
+    paths = _matches(source)
+    if len(paths) == 1 and (paths[0] / "dataset_dict.json").exists():
+        return [paths[0] / name for name in _saved_splits(paths[0])]
+    return paths
 
 
 def _files_at(path: Place, config: DataConfig, warn: Callable[..., None], *, with_shards: bool = False) -> list[File]:

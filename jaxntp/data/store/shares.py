@@ -119,7 +119,9 @@ def _all_pieces(folder: Place, text: Text, job: str) -> list[Piece]:
     require(
         bool(done),
         f"The shares in {folder.parent} are of other files, or have another tokenizer or other settings. Give --join "
-        "the same arguments as they had.",
+        "the same arguments as they had."
+        + " If they also hold the data's validation and test files, write the source as PATH:all."
+        * any(source.endswith(":train") for source in text.sources),
     )
     counts = {count for _, count in done}
     lacking = {count: [share for share in range(count) if (share, count) not in done] for count in sorted(counts)}

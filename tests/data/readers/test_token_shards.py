@@ -10,7 +10,17 @@ import tokenizers
 
 import jaxntp
 from jaxntp.config import DataConfig
-from jaxntp.data import Store, Validation, load_tokenizer, open_corpus, open_store, stream_rows, training_rows
+from jaxntp.config.data import BeforeShards
+from jaxntp.data import (
+    Store,
+    Validation,
+    load_tokenizer,
+    open_corpus,
+    open_store,
+    reopen_corpus,
+    stream_rows,
+    training_rows,
+)
 from jaxntp.data.readers import plain_text, token_shards
 from jaxntp.data.readers.sources import Text
 from jaxntp.errors import UserError
@@ -178,6 +188,16 @@ def test_a_shard_asks_for_its_tokenizer_wherever_it_is_given(write, jsonl, prose
         with pytest.raises(UserError, match=r"a\.bin holds token ids.*--tokenizer"):
             open_corpus(config, vocab_size=300)
     assert texts_of(as_bytes(write("b.bin", b"only text"), format="text")) == ["only text"]
+
+
+def test_a_stored_run_that_read_a_bin_file_as_text_still_does(write, prose, tmp_path):
+    source = (write("a.bin", "\n".join(prose(60)).encode()),)
+    stored = open_corpus(BeforeShards(source, tokenizer="bytes"), vocab_size=300)
+    stored.save(tmp_path)
+    record = json.loads((tmp_path / "data.json").read_text())
+    del record["stores"]["train"]["read_limit"]
+    (tmp_path / "data.json").write_text(json.dumps(record))
+    assert reopen_corpus(tmp_path, DataConfig(source, tokenizer="bytes")).fingerprint == stored.fingerprint
 
 
 @pytest.fixture
