@@ -38,4 +38,4 @@ def next_loss_scale(state: LossScale, gradient_norm: Float[Array, ""]) -> tuple[
     rule = DynamicScale(scale=state.scale, fin_steps=state.finite_steps, minimum_scale=_SMALLEST)  # type: ignore[arg-type]
     # The rule runs only around a function that it differentiates. This one's gradient is finite if the step's is.
     after, finite, _, _ = rule.value_and_grad(lambda x: x * gradient_norm)(jnp.float32(0))
-    return LossScale(after.scale, after.fin_steps), ~finite & (state.scale > _SMALLEST)
+    return LossScale(jnp.asarray(after.scale), jnp.asarray(after.fin_steps)), ~finite & (state.scale > _SMALLEST)
