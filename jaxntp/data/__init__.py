@@ -6,7 +6,7 @@ from jaxntp.data.dataset_splits import token_shards, with_own_splits
 from jaxntp.data.held_out import HeldOut
 from jaxntp.data.mixing import Mixture
 from jaxntp.data.rows import Rows, scoring_rows, stream_rows, training_rows
-from jaxntp.data.run_corpus import reopen_corpus
+from jaxntp.data.run_corpus import reopen_corpus, store_to_score
 from jaxntp.data.statistics import describe_documents, describe_packings, unigram_loss
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.store.preparing import open_store, prepare, prepared_store
@@ -59,6 +59,7 @@ __all__ = [
     "record_training",
     "reopen_corpus",
     "scoring_rows",
+    "store_to_score",
     "stream_rows",
     "text_to_score",
     "token_shards",

@@ -13,6 +13,7 @@ from jaxntp.config.data import BeforeShards, DataConfig, FirstReading, stored_sp
 from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, text_name, training_text
 from jaxntp.data.dataset_splits import moved_to
 from jaxntp.data.digests import digest_of
+from jaxntp.data.readers.finding import absolute
 from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.store.cache import cache_entry, fetched, store_key
@@ -64,6 +65,20 @@ def run_corpus(
             f"order that they had: {text_name(record['sources']['train'], from_strings)}."
         )
     return corpus
+
+
+def store_to_score(
+    sources: Sequence[str], config: DataConfig, tokenizer: Tokenizer, run: epath.PathLike | None
+) -> Store:
+    """All of `sources`. But if the run was given these very sources, its training store, which may be a part of them."""
+    if run is not None:
+        record = read_versioned(epath.Path(run) / RECORD_FILE)
+        trained, own = record["stores"]["train"], [absolute(source) for source in moved_to(config, sources).train]
+        if own == record["sources"]["train"] and "parts" not in trained:
+            store = open_store(own, config, tokenizer, trained.get("read_limit"))
+            if store.text_fingerprint == trained["text_fingerprint"]:
+                return store
+    return open_store(sources, config, tokenizer)
 
 
 def _found_store(
