@@ -133,7 +133,7 @@ def kernel(name: str, shapes: tuple[Shape, ...] = SHAPES) -> Result:
     """Each of the back end's tile sizes against the reference, and its time with the largest logit."""
     rows, first = [], jax.devices()[0]
     for shape in shapes:
-        names, left_out = candidates(name, shape, first, max_logit=True)
+        names, left_out = candidates(name, shape, first)
         trials = [
             {"name": each, "milliseconds": trial.seconds and 1000 * trial.seconds, "fault": trial.fault}
             for each, trial in (race(names, shape, first, afresh=True) if names else {}).items()
