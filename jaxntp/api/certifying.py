@@ -43,11 +43,12 @@ def certify(
     progress: bool = False,
     **reader: Any,
 ) -> dict[str, Any]:
-    """Prove an interval for a model's loss on fresh documents, from a run's test split or from `data`.
+    """Measure a model's loss on a run's test split or on `data`, and prove an interval for it.
 
-    Gives `{statement, uniform, unigram, bounds: [{name, kind, target, value, ...}], withheld, ...}`. All the bounds
-    hold together with probability 1 - `delta`. Scoring stops once the intervals are no wider than `width`. By token,
-    a document weighs as at most `weight_limit` tokens. `length` is the window, and `reader` is as for `evaluate`.
+    Gives `{statement, headline: {statement, target, measured, lower, upper, documents}, error_bar, bounds, withheld,
+    ...}`. The headline holds with probability 1 - `delta`, and so does each of the other `bounds`, by itself. Scoring
+    stops once the intervals are no wider than `width`. By token, a document weighs as at most `weight_limit` tokens.
+    `length` is the window, and `reader` is as for `evaluate`.
 
     Unless `compress` is false, a run that is given by its folder is also compressed into its `certificate/`, by a
     fine-tune of `steps`, for bounds from training text alone. `data`, `test_data` and `base` then only say where the
@@ -119,13 +120,15 @@ def verify(
     *,
     test_data: Sources = None,
     base: epath.PathLike | None = None,
+    weights: epath.PathLike | None = None,
     fsdp: int = 1,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Recompute the figures of a run's `certificate/`, or of a copy of that, and write nothing.
 
-    Gives what `certify` does, with `verified`, `problems`, `largest_difference` and `own_weights_rescored`. The last
-    is false where the run's checkpoint is not beside the bundle, so that its scores had to be taken on trust.
+    That takes the corpus and the run's own weights. For a copy, `weights` is the run or its export. Gives `verified`,
+    the lists `checked`, `unchecked` and `problems`, and `trusted`, `largest_difference` and `own_weights_rescored`;
+    with the corpus at hand, also what `certify` does. `verified` is true only if nothing is wrong or unchecked.
     """
     require(isinstance(run, str | os.PathLike), f"A {type(run).__name__} is not a run. Give a Run, or its folder.")
     require_whole("--fsdp", fsdp, 1, 2**20)
@@ -136,8 +139,10 @@ def verify(
             found is not None, f"{folder.path} holds no {bundle.SUMS}. Give a run that was certified, or its bundle."
         )
         assert found is not None
-        outcome = verifying.verify(found, _options(data, test_data, fsdp, base))._asdict()
-    return as_json({**(outcome.pop("recomputed") or {}), "verified": not outcome["problems"], **outcome})
+        options = _options(data, test_data, fsdp, base)._replace(weights=_located(weights))
+        outcome = verifying.verify(found, options)
+    findings = {key: value for key, value in vars(outcome).items() if key != "recomputed"}
+    return as_json({**(outcome.recomputed or {}), "verified": outcome.verified, **findings})
 
 
 def _check(delta: float, width: float | None, weight_limit: int | None, length: int | None, fsdp: int) -> None:
@@ -157,5 +162,9 @@ def _placed(model: Model, step: int | None, fsdp: int, length: int | None) -> La
 
 
 def _options(data: Sources, test_data: Sources, fsdp: int, base: epath.PathLike | None) -> issuing.Options:
-    located = base and (path if (path := RunFolder.at(base).path).exists() else base)
-    return issuing.Options(sources(data), sources(test_data), fsdp, os.fspath(located) if located else None)
+    return issuing.Options(sources(data), sources(test_data), fsdp, _located(base))
+
+
+def _located(model: epath.PathLike | None) -> str | None:
+    """A folder by its absolute path, and a hub id as it is."""
+    return os.fspath(path if (path := RunFolder.at(model).path).exists() else model) if model else None

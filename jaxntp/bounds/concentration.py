@@ -52,15 +52,30 @@ def spread_on_knots(surprises: np.ndarray) -> Float[np.ndarray, "knots"]:
     return np.bincount(below, 1 - upper, len(KNOTS)) + np.bincount(below + 1, upper, len(KNOTS))
 
 
+def freedman_variation(surprises: np.ndarray, bets: Sequence[float]) -> Float[np.ndarray, "bets surprises"]:
+    """v(s A) with v(x) = x - ln(1 + x), for each s of the grid S in (0, 1), which is fixed beforehand.
+
+    A surprise is A = (Y - X)/W, where Y is a forecast of the loss X made before the token was seen. For a lower bound
+    on the expected loss, give -A.
+    """
+    stakes = np.outer(bets, surprises)
+    return stakes - np.log1p(stakes)
+
+
 def freedman_gap(
     width: float, surprises: Float[np.ndarray, "knots"], *, bits: float, steps: int, delta: float, bets: Sequence[float]
 ) -> float:
-    """W min_s (Cx + mean v(s A))/s with v(x) = x - ln(1 + x) and Cx = (K ln 2 + ln(|S|/delta))/n.
+    """`freedman_gap_from_variation`, for a histogram of the surprises on `KNOTS`."""
+    variation = freedman_variation(KNOTS, bets) @ surprises / surprises.sum()
+    return freedman_gap_from_variation(width, variation, bits=bits, steps=steps, delta=delta, bets=bets)
 
-    `surprises` is a histogram of A = (Y - X)/W, where Y is a forecast of the loss X made before the token was seen.
-    `bets` is the grid S in (0, 1), fixed beforehand.
+
+def freedman_gap_from_variation(
+    width: float, variation: Float[np.ndarray, "bets"], *, bits: float, steps: int, delta: float, bets: Sequence[float]
+) -> float:
+    """W min_s (Cx + mean v(s A))/s with Cx = (K ln 2 + ln(|S|/delta))/n. It holds for every n at once.
+
+    `variation` is the mean of `freedman_variation` over the n steps.
     """
     complexity = (bits * math.log(2) + math.log(len(bets) / delta)) / steps
-    stakes = np.outer(bets, KNOTS)
-    variation = (stakes - np.log1p(stakes)) @ surprises / surprises.sum()
     return width * float(((complexity + variation) / np.asarray(bets)).min())

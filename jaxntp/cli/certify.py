@@ -1,6 +1,6 @@
-"""Prove an interval for a model's loss on fresh documents; and, by compressing a run, bounds from training text alone.
+"""Prove an interval for a model's loss on held-out text; and, by compressing a run, bounds from training text alone.
 
-The exit status is 1 if --verify finds a difference, or if every certificate had to be withheld.
+The exit status is 1 if --verify finds a difference or cannot check everything, or if every certificate is withheld.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import argparse
 from typing import Any
 
 import jaxntp
-from jaxntp.analysis.certifying import sentences
+from jaxntp.analysis.certifying import headline, sentences
 from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.flags import add_interval_flags, add_reader_flags, add_step_flag, reader_flags
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--test-data", help="where its data.test is now", **source)
     group.add_argument("--base", metavar="MODEL", help="where its frozen base is now")
     group.add_argument("--verify", action="store_true", help="recompute a bundle's figures, and write nothing")
+    group.add_argument("--weights", metavar="MODEL", help="with --verify of a copied bundle: the run, or its export")
     add_json_flag(parser)
     add_reader_flags(parser)
     add_cluster_flags(parser)
@@ -50,11 +51,12 @@ def run(args: argparse.Namespace) -> int:
     given = {name: value for name, value in asked.items() if value is not None}
     require(
         not (args.verify and given),
-        "--verify takes neither --delta nor --steps nor any other setting: only where the text and the base are.",
+        "--verify takes neither --delta nor --steps nor any other setting: only where the text and the weights are.",
     )
+    require(args.verify or not args.weights, "--weights goes with --verify.")
     set_up_process(args, *(_configs(RunFolder.at(args.run)) if args.fsdp == 1 else ()))
     action: Any = jaxntp.verify if args.verify else jaxntp.certify
-    places = {"test_data": args.test_data, "base": args.base}
+    places = {"test_data": args.test_data, "base": args.base} | ({"weights": args.weights} if args.verify else {})
     report = action(args.run, args.data, **places, fsdp=args.fsdp, progress=True, **given)
     if hosts.is_first():
         (print_json if args.json else _print_verification if args.verify else _print_report)(report)
@@ -70,22 +72,25 @@ def _configs(folder: RunFolder) -> list[Config]:
 
 
 def _print_verification(report: dict[str, Any]) -> None:
-    if report["problems"]:
-        stdout.print(printable("\n  ".join(["Not verified:", *report["problems"]])))
-        return
-    _print_report(report)
-    largest = report["largest_difference"]
-    stdout.print(f"\nVerified: every hash matches, and no figure differs by more than {largest:.1e}.")
-    if sentences.intervals(report) and not report["own_weights_rescored"]:
-        stdout.print("The run's checkpoint is not beside the bundle, so the scores behind betting were taken on trust.")
+    if report["verified"]:
+        _print_report(report)
+        stdout.print(f"\nVerified. No figure differs by more than {report['largest_difference']:.1e}.", style="bold")
+    else:
+        stdout.print("Not verified.", style="bold")
+    for title, key in (("Wrong", "problems"), ("Could not be checked", "unchecked"), ("Checked", "checked")):
+        print_list(title, report[key])
+    if report["verified"]:
+        stdout.print(f"\nNo check can show {report['trusted']}.")
 
 
 def _print_report(report: dict[str, Any]) -> None:
     from jaxntp.analysis.certifying.assumptions import assumptions
 
     stdout.print(printable(report["statement"]), style="bold")
+    if beside := headline.beside(report):
+        stdout.print(beside)
     print_list("Assumed", assumptions(report["bounds"]))
-    for line in (*sentences.on_halving(report), *sentences.on_change(report)):
+    for line in sentences.on_change(report):
         stdout.print(f"\n{line}")
     if report["bounds"]:
         _print_bounds(report)
@@ -103,17 +108,18 @@ def _print_bounds(report: dict[str, Any]) -> None:
             for each in (bound["top_1_error"], bound["top_10_error"])
         )
         lower = rounded_down(bound["lower"], 3) if "lower" in bound else ""
-        upper = rounded_up(bound["value"], 3 if bound["value"] < 100 else 0)
+        end = sentences.upper_end(bound)
+        upper = "not given" if end is None else rounded_up(end, 3 if end < 100 else 0)
         return [sentences.label(bound), lower, upper, *errors]
 
-    stdout.print(f"\nAll of these hold together at 1 - {report['delta']:g}. Losses are nats per token.")
+    stdout.print(f"\n{sentences.on_confidence(report)} Losses are nats per token.")
     for target in sorted({each["target"] for each in bounds}):
         rows = [row(each) for each in bounds if each["target"] == target]
         print_table((target, "loss from", "up to", "top-1 error", "top-10 error"), rows)
     measured = {
         "guessing": min([report["uniform"], *(each["guessing"] for each in bounds)]),
         "unigram model, test text": report["unigram"],
-        "own weights, test text": report["test_loss"],
+        "own weights, test text by token": report["test_loss"],
         "compressed model, test text": file.get("test_loss"),
         "compressed model, training text": file.get("train_loss"),
         "base model, training text": file.get("base", {}).get("train_loss"),
@@ -129,7 +135,7 @@ def _print_bounds(report: dict[str, Any]) -> None:
 def _terms(bound: dict[str, Any]) -> str:
     terms, unit = bound["terms"], "documents" if bound["target"] == "fresh_documents" else "tokens"
     parts = [
-        f"{terms['empirical']:.3f} measured + {terms['gap']:.3f}",
+        f"{terms['empirical']:.3f} measured{' with the cap' * bool(bound.get('capped'))} + {terms['gap']:.3f}",
         f"from {bound['samples']:,} {unit}",
         f"{bound['capped']:,} capped" if "capped" in bound else f"alpha = {bound['smoothing']:g}",
     ]

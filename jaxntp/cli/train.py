@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import jaxntp
-from jaxntp.analysis.certifying import sentences
+from jaxntp.analysis.certifying import headline
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.flags import add_data_flag, data_override
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
@@ -62,7 +62,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
 
     train, test = summary["train_loss"], summary["test_loss"]
     print_table(
-        ("loss", "nats per token", "tokens scored"),
+        ("loss, by token", "nats per token", "tokens scored"),
         [
             ("train", f"{train:.4f}", f"{summary['train_tokens']:,}"),
             ("test", f"{test:.4f}", f"{summary['test_tokens']:,}"),
@@ -75,9 +75,11 @@ def _print_summary(summary: dict[str, Any]) -> None:
             ),
         ],
     )
+    if summary["test_tokens"] < (whole := summary.get("test_split_tokens", 0)):
+        stdout.print(f"Those are a random sample of the test split's {whole:,} tokens; `jaxntp eval` scores all.\n")
     if proved := summary.get("certificate"):
-        lines = [sentences.statement(proved, summary["unigram_loss"]), *sentences.on_halving(proved)]
-        stdout.print(printable(" ".join(lines)), end="\n\n")
+        stdout.print(printable(headline.of(proved)["statement"]), style="bold")
+        stdout.print(headline.beside(proved), end="\n\n")
     if "norms" in summary:
         _print_norms(summary["norms"])
     for line in on_binding(summary.get("constraints", {})):

@@ -60,7 +60,7 @@ def train(
     """Train `config` in the folder `out`, from its newest checkpoint if it already holds this run.
 
     `stop_after` is given each row of `metrics.jsonl`, and the run is saved and stops at the first that it accepts.
-    `certify` gives the summary's `certificate`.
+    `certify` gives further entries of the summary: its `headline` and `certificate`.
     """
     with opened(config, out, documents, optimizer) as run, catching_stop_signals() as signals:
         config, corpus, _ = run.inputs
@@ -135,7 +135,7 @@ def _finish(
 ) -> dict[str, Any]:
     if trained or not hosts.from_first(run.folder.is_finished):
         (config, corpus, _), mesh = run.inputs, run.execution.mesh
-        proved = {"certificate": certify(model, config, corpus, mesh)} if certify and mesh else {}
+        proved = certify(model, config, corpus, mesh) if certify and mesh else {}
         hosts.on_first(
             lambda: run.folder.write_json(
                 "summary.json", summarize(run.folder, run.inputs, run.execution, run.microbatch, speed) | proved

@@ -1,5 +1,6 @@
 import contextlib
 import hashlib
+import html
 import io
 import json
 import math
@@ -13,8 +14,9 @@ from scipy import special
 import jaxntp
 from jaxntp import data
 from jaxntp.analysis.audit import Audit, Leak
-from jaxntp.analysis.certifying import assumptions, issuing, seen
-from jaxntp.analysis.certifying.protocols import FIRST
+from jaxntp.analysis.certifying import assumptions, compression, headline, issuing, own_weights, seen
+from jaxntp.analysis.certifying.protocols import FIRST, THIRD
+from jaxntp.analysis.certifying.scoring import Scores
 from jaxntp.cli.main import main
 from jaxntp.config.loading import load_config
 
@@ -38,7 +40,7 @@ def rehash(bundle):
     (bundle / "SHA256SUMS").write_text("".join(sums))
 
 
-def test_each_certificate_is_numpys_from_the_files_size_and_the_decoded_model(certified):
+def test_freedmans_bound_is_numpys_from_the_files_size_and_the_decoded_model(certified):
     run, report = certified
     model, bounds = jaxntp.load(run / "certificate"), {each["name"]: each for each in report["bounds"]}
     corpus = data.reopen_corpus(run, model.run_config().data)
@@ -51,55 +53,41 @@ def test_each_certificate_is_numpys_from_the_files_size_and_the_decoded_model(ce
             p = special.softmax(np.asarray(logits, np.float64).reshape(64, -1)[: len(text) - 1], -1)
             yield p[np.arange(len(p)), text[1:]], special.entr(p).sum(1)
 
-    train, test = list(predictions(corpus.train)), list(predictions(corpus.test))
-    for name, texts, cost in [
-        ("document", train, bits),
-        ("token", train, bits + 64),
-        ("held_out", test, 0),
-        ("freedman", train, bits),
-    ]:
-        alpha = bounds[name]["smoothing"]
-        width, losses = (
-            math.log(1 + (1 - alpha) * 258 / alpha),
-            [-np.log((1 - alpha) * p + alpha / 258) for p, _ in texts],
-        )
-        samples = np.hstack(losses) if name in ("token", "freedman") else np.array(list(map(np.mean, losses)))
-        complexity = (cost * math.log(2) + math.log(12 / 0.05)) / len(samples)
-        gap = width * math.sqrt(complexity / 2)
-        if name == "freedman":
-            a, grid = (np.hstack([h for _, h in texts]) - math.log(1 - alpha) - samples) / width, report["grids"][name]
-            complexity += math.log(len(grid)) / len(samples)
-            gap = width * min((complexity + np.mean(s * a - np.log1p(s * a))) / s for s in grid)
-        assert bounds[name]["value"] == pytest.approx(samples.mean() + gap, abs=1e-5)
-        assert bounds[name]["vacuous"] == (bounds[name]["value"] >= math.log(258))
+    train, bound, bets = list(predictions(corpus.train)), bounds["freedman"], report["grids"]["freedman"]
+    alpha, (p, entropies) = bound["smoothing"], map(np.hstack, zip(*train, strict=True))
+    width, losses = math.log(1 + (1 - alpha) * 258 / alpha), -np.log((1 - alpha) * p + alpha / 258)
+    complexity = (bits * math.log(2) + math.log(len(bets) / 0.05)) / len(losses)
+    a = (entropies - math.log(1 - alpha) - losses) / width
+    gap = width * min((complexity + np.mean(s * a - np.log1p(s * a))) / s for s in bets)
+    assert bound["value"] == pytest.approx(losses.mean() + gap, abs=1e-5)
+    assert bound["vacuous"] == (bound["value"] >= math.log(258))
 
 
-def test_the_report_names_targets_shares_delta_and_repeats_the_runs_own_figures(certified):
+def test_the_report_names_targets_gives_each_statement_its_delta_and_repeats_the_runs_own_figures(certified):
     run, report = certified
     summary = json.loads((run / "summary.json").read_text())
-    assert [(each["name"], each["kind"], each["target"]) for each in report["bounds"]] == [
-        ("document", "certificate", "fresh_documents"),
-        ("token", "certificate", "training_contexts"),
-        ("freedman", "certificate", "training_contexts"),
-        ("held_out", "certificate", "fresh_documents"),
-        *[("betting", "certificate", "fresh_documents")] * 2,
+    assert [(each["name"], each["kind"], each["target"], each["delta"]) for each in report["bounds"]] == [
+        ("freedman", "certificate", "training_contexts", 0.05),
+        *[("betting", "certificate", "fresh_documents", 0.025)] * 2,
     ]
-    parts = [part for each in report["bounds"] for part in (each, each["top_1_error"], each["top_10_error"])]
-    lower_sides, for_changes = 2 * 0.05 / 12, 4 * 0.05 / 64
-    assert sum(part["delta"] for part in parts) + lower_sides + for_changes == pytest.approx(0.05)
+    assert {each[error]["delta"] for each in report["bounds"] for error in ("top_1_error", "top_10_error")} == {0.05}
     assert all(each.keys() >= report["bounds"][0].keys() for each in report["bounds"])
     assert (report["uniform"], report["unigram"]) == pytest.approx((math.log(258), summary["unigram_loss"]))
     assert report["test_loss"] == pytest.approx(summary["test_loss"], rel=1e-5)
     assert any("weak" in note for note in report["notes"])
     assert "freedman" in (run / "report/bounds.csv").read_text()
+    assert report["headline"] == jaxntp.certify(run, compress=False)["headline"]
+    page = (run / "report.html").read_text()
+    assert f'<p class="lead">{html.escape(report["statement"])}</p>' in page and "holds by itself" in page
 
 
 def test_a_copied_bundle_verifies_on_a_moved_and_reordered_corpus_but_on_no_other(
-    command, bundle, tiny_settings, tmp_path
+    command, bundle, certified, tiny_settings, tmp_path
 ):
     lines = (tmp_path / tiny_settings[0].partition("=")[2]).read_text().splitlines(keepends=True)
     (tmp_path / "moved.jsonl").write_text("".join(lines[::-1]))
-    status, out, _ = command("certify", "--verify", bundle, "--data", tmp_path / "moved.jsonl", "--fsdp", 2)
+    places = "--data", tmp_path / "moved.jsonl", "--weights", certified[0]
+    status, out, _ = command("certify", "--verify", bundle, *places, "--fsdp", 2)
     assert status == 0 and "Verified" in out and "vacuous" in out
     (tmp_path / "other.jsonl").write_text("".join(lines).replace("cat", "cot", 1))
     status, _, err = command("certify", "--verify", bundle, "--data", tmp_path / "other.jsonl")
@@ -108,7 +96,7 @@ def test_a_copied_bundle_verifies_on_a_moved_and_reordered_corpus_but_on_no_othe
 
 def test_any_changed_byte_of_any_file_fails_verification(command, bundle):
     rng, files = np.random.default_rng(0), sorted(file for file in bundle.iterdir() if file.name != ".gitattributes")
-    assert len(files) == 7
+    assert len(files) == 8
     for file in files:
         content = file.read_bytes()
         for place in (0, len(content) - 1, *rng.integers(len(content), size=6)):
@@ -120,7 +108,7 @@ def test_any_changed_byte_of_any_file_fails_verification(command, bundle):
 
 def test_a_forged_value_or_grid_fails_even_with_fresh_hashes(command, bundle):
     report = json.loads((bundle / "certificate.json").read_text())
-    report["bounds"][2]["value"] -= 0.001
+    report["bounds"][0]["value"] -= 0.001
     report["grids"]["smoothing"].pop()
     (bundle / "certificate.json").write_text(json.dumps(report))
     rehash(bundle)
@@ -143,12 +131,90 @@ def test_forged_scores_fail_against_the_checkpoint_and_a_forged_interval_against
     assert {"bounds.betting.document.value", "bounds.betting.token.lower"} <= {each.split()[0] for each in others}
 
 
+def test_a_forged_headline_fails_though_every_bound_is_right(certified, tmp_path):
+    run, report = shutil.copytree(certified[0], tmp_path / "run"), json.loads(json.dumps(certified[1]))
+    report["headline"]["upper"] -= 1
+    report["statement"] = "This model is perfect."
+    (run / "certificate/certificate.json").write_text(json.dumps(report))
+    rehash(run / "certificate")
+    assert [problem.split()[1] for problem in jaxntp.verify(run)["problems"]] == ["statement", "headline"]
+
+
+def test_scores_forged_with_their_intervals_pass_the_arithmetic_and_are_never_verified(command, bundle, certified):
+    report, scores = json.loads(json.dumps(certified[1])), np.fromfile(bundle / "scores.bin").reshape(-1, 3)
+    forged = Scores(scores * [0.5, 1, 1], np.fromfile(bundle / "terms.bin").astype(int))
+    standing, declared = assumptions.Standing([], None, report["counted_as"]), report["declared"]["own_weights"]
+    issued = own_weights.certificates(THIRD, forged, standing, declared, vocab_size=258, delta=0.05)
+    report["bounds"][1:] = issued["bounds"]
+    report["test_loss"] = report["declared"]["test_loss"] = forged.loss
+    forged.sums.tofile(bundle / "scores.bin")
+    (bundle / "certificate.json").write_text(json.dumps(report | headline.leading(report)))
+    rehash(bundle)
+    away = jaxntp.verify(bundle)
+    assert (away["verified"], away["problems"], away["own_weights_rescored"]) == (False, [], False)
+    status, out, _ = command("certify", bundle, "--verify")
+    assert status == 1 and "Could not be checked:\n- scores.bin" in out and "Verified" not in out
+    assert "not what the run's weights" in jaxntp.verify(bundle, weights=certified[0])["problems"][0]
+
+
+@pytest.fixture(scope="module")
+def from_strings(tiny_settings, tmp_path_factory):
+    """A certified run on strings, with a tokenizer fitted to them, where a killed `certify` had left its files."""
+    rng, settings = (
+        np.random.default_rng(0),
+        [word for word in tiny_settings if not word.startswith(("data.tr", "data.to"))],
+    )
+    words = ["".join(rng.choice(list("etaoinsh"), 4)) for _ in range(40)]
+    texts = [" ".join(rng.choice(words, 12)) for _ in range(80)]
+    config = load_config(None, [*settings, "model.vocab_size=330", "train.track_norms=false", "mesh.data=1"])
+    run = jaxntp.train(config, tmp_path_factory.mktemp("strings") / "run", documents=texts)
+    shutil.copytree(run.path / "corpus", run.path / "certificate/corpus")
+    for name in (f".weights.bin.{'a' * 32}.partial", f".tokenizer.model.{'b' * 32}", "README.md"):
+        (run.path / "certificate" / name).write_text("left here")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compression, "_LADDER", compression._LADDER[:1])
+        return run, texts, jaxntp.certify(run, steps=0)
+
+
+def test_the_summary_and_certify_give_one_headline(from_strings):
+    run, _, report = from_strings
+    assert run.summary["headline"] == pytest.approx(report["headline"], abs=1e-6)
+
+
+def test_a_bundle_holds_no_two_words_in_a_row_no_tokens_and_nothing_unfinished(from_strings):
+    run, texts, _ = from_strings
+    held = {file.name: file.read_bytes() for file in (run.path / "certificate").iterdir()}
+    assert held.keys() == {
+        *("SHA256SUMS", ".gitattributes", "certificate.json", "config.yaml", "data.json", "README.md"),
+        *("scores.bin", "terms.bin", "weights.bin", "tokenizer.model", "tokenizer_info.json"),
+    }
+    content, tokenizer = b"".join(held.values()), run.model.tokenizer
+    assert not any(" ".join(tokenizer.decode([piece]).split()).count(" ") for piece in range(3, tokenizer.vocab_size))
+    for text in texts:
+        ids = np.array(tokenizer.encode(text)[:6])
+        assert text[:9].encode() not in content and text[:9].replace(" ", data.SPACE).encode() not in content
+        assert all(ids.astype(kind).tobytes() not in content for kind in ("<u2", "<u4", "<i8", "<f8"))
+    assert ids.astype("<u2").tobytes() in (run.path / "corpus/tokens.bin").read_bytes()
+
+
+def test_away_from_its_run_and_data_only_a_bundles_arithmetic_is_checked(from_strings, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXNTP_CACHE", str(tmp_path / "empty"))
+    run, bundle = from_strings[0], shutil.copytree(from_strings[0].path / "certificate", tmp_path / "published")
+    away = jaxntp.verify(bundle)
+    assert (away["verified"], away["problems"]) == (False, []) and "No text was scored" in away["unchecked"][0]
+    assert "the intervals for the run's own weights follow from scores.bin" in away["checked"]
+    (np.fromfile(bundle / "scores.bin").reshape(-1, 3) * [0.9, 1, 1]).tofile(bundle / "scores.bin")
+    rehash(bundle)
+    assert "bounds.betting.document.lower" in " ".join(jaxntp.verify(bundle)["problems"])
+    assert jaxntp.verify(run)["verified"]
+
+
 def test_a_failed_audit_withholds_every_certificate(command, bundle, monkeypatch, certified, tmp_path):
     run, weights = shutil.copytree(certified[0], tmp_path / "run"), (bundle / "weights.bin").read_bytes()
     monkeypatch.setattr(issuing, "compress", lambda *_, **__: (weights, []))
     monkeypatch.setattr(issuing.Scorer, "audit", lambda *_: Audit(Leak(0, 1), 1, 0, 1))
     status, out, _ = command("certify", run, "--json")
-    assert status == 1 and ["audit failed" in each["reason"] for each in json.loads(out)["withheld"]] == [True] * 5
+    assert status == 1 and ["audit failed" in each["reason"] for each in json.loads(out)["withheld"]] == [True] * 2
 
 
 @pytest.mark.parametrize(
@@ -165,6 +231,7 @@ def test_a_failed_audit_withholds_every_certificate(command, bundle, monkeypatch
         (["{run}", "--length", "8"], "--no-compress"),
         (["{run}", "--no-compress", "--steps", "5"], "--steps"),
         (["{run}", "--base", "x"], "no frozen base"),
+        (["{run}", "--weights", "x"], "goes with --verify"),
         (["{run}/checkpoints", "--verify"], "no SHA256SUMS"),
     ],
 )
@@ -240,9 +307,13 @@ def test_other_blocks_on_pieces_of_a_file_certify_and_verify(command, tiny_setti
     settings = f"data.train={tmp_path}/play.txt", f"model.block={block}", "data.packing=truncate"
     assert command("train", *tiny_settings, *settings, "--out", tmp_path / "run")[0] == 0
     status, out, _ = command("certify", tmp_path / "run", "--steps", 100)
-    assert status == 0 and "document is withheld" in out and "held_out is withheld" in out
+    assert status == 0 and "betting is withheld" in out and "running text" in out
     status, out, _ = command("certify", tmp_path / "run", "--verify", "--json")
     assert status == 0 and not any(each["vacuous"] for each in json.loads(out)["bounds"])
+    terms = np.fromfile(tmp_path / "run/certificate/terms.bin").reshape(-1, 19)
+    (terms * ([1] * 3 + [0.99] * 16)).tofile(tmp_path / "run/certificate/terms.bin")
+    rehash(tmp_path / "run/certificate")
+    assert "not what the run's weights" in jaxntp.verify(tmp_path / "run")["problems"][0]
 
 
 def test_without_the_entropy_coder_the_remedy_is_named_before_any_work(tiny_run, bundle, command, monkeypatch):

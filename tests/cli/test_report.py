@@ -14,7 +14,7 @@ from jaxntp import data
 from jaxntp.config import ModelConfig
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.history import read_history
-from jaxntp.study.report import run_page, run_words
+from jaxntp.study.report import run_page
 from jaxntp.study.report.page import rounded_up
 
 
@@ -37,7 +37,7 @@ def test_a_runs_page_holds_its_files_asks_for_nothing_and_keeps_text_as_text(com
     (run / "sample.txt").write_text("</pre><script>alert(1)</script>")
     summary = json.loads((run / "summary.json").read_text())
     proved = jaxntp.certify(run, compress=False)
-    summary["certificate"] = {key: proved[key] for key in ("delta", "bounds", "withheld", "near_copies", "notes")}
+    summary["certificate"] = {key: proved[key] for key in ("delta", "bounds", "withheld", "counted_as", "notes")}
     (run / "summary.json").write_text(json.dumps(summary))
     assert command("report", run)[0] == 0
     page = Parsed(run / "report.html")
@@ -120,11 +120,15 @@ def test_loss_by_position_is_numpys_mean_over_the_windows_that_reach_each(tiny_r
     np.testing.assert_allclose(summary["test_loss_by_position"], list(map(np.mean, by_position)), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("above", "explained"), [(-0.1, False), (0.1, True)])
-def test_the_opening_explains_a_test_loss_outside_the_proved_interval(above, explained, tiny_run):
-    run = RunFolder(tiny_run)
-    summary = run.read_json("summary.json")
-    lower = summary["test_loss"] + above
-    interval = {"name": "betting", "lower": lower, "value": lower + 1, "measured": 7.125, "weight_limit": 8}
-    words = run_words.answer(run.read_config(), read_history(run), summary, {"delta": 0.05, "bounds": [interval] * 2})
-    assert ("Counted so, the test loss is 7.125." in words) == explained
+def test_a_summary_from_before_headlines_opens_with_its_interval_and_what_flatters_it(tiny_run, tmp_path):
+    run = RunFolder.at(shutil.copytree(tiny_run, tmp_path / "run"))
+    bound = {"name": "betting", "target": "fresh_documents", "measured": 0.4, "lower": 0.2361, "value": 0.5659}
+    bound |= {"samples": 120, "width": 6.931, "capped": 2, "vacuous": False}
+    certificate = {"delta": 0.05, "bounds": [bound], "near_copies": {"share": 1.0}}
+    run.write_json(
+        "summary.json", run.read_json("summary.json") | {"certificate": certificate, "test_split_tokens": 10**6}
+    )
+    lead, rest = run_page.overview(run).split("</p>", 1)
+    assert "0.400 nats" in lead and "between 0.236 and 0.566" in lead and "100% of them have a near-copy" in lead
+    assert "none counted as worse than guessing" in lead and "unlike any" not in lead
+    assert "random sample" in rest and "1,000,000 tokens" in rest

@@ -87,9 +87,11 @@ def test_preparing_again_gives_the_same_tokens(printed, result):
 def test_a_stopped_run_resumes_to_the_finished_ones_metrics(printed, result):
     assert len(list(read_metrics(Path("stopped")))) < 8
     summary = result("train", "--data", "corpus.jsonl", *printed["settings"], "--out", "stopped")
-    assert_holds(
-        summary, {key: printed["train"][key] for key in printed["train"].keys() - {"versions", "tokens_per_second"}}
-    )
+    # The interval is issued anew, under today's protocol, from the same documents.
+    same = printed["train"].keys() - {"versions", "tokens_per_second", "certificate"}
+    assert_holds(summary, {key: printed["train"][key] for key in same})
+    for before in printed["train"].get("certificate", {}).get("bounds", ())[:1]:
+        assert_holds(summary["certificate"]["bounds"][0], {key: before[key] for key in ("measured", "samples")})
     assert_holds(*(list(read_metrics(Path(run))) for run in ("stopped", "finished")))
 
 
@@ -108,12 +110,22 @@ def test_a_run_whose_saves_were_never_merged_opens_untouched_exports_and_resumes
     assert jaxntp.load(run).step == 8 and not (run / "damaged").exists()
 
 
-def test_a_certificate_verifies_away_from_its_run(printed, result):
+def test_a_certificate_verifies_and_a_copy_does_unless_it_has_scores_that_need_the_run(printed, result):
     pytest.importorskip("constriction")
-    shutil.move("finished/certificate", "bundle")
-    verified = result("certify", "bundle", "--verify", "--data", "corpus.jsonl")
-    assert verified["verified"]
-    assert_holds(verified["bounds"], printed["certify"]["bounds"])
+    verified = result("certify", "finished", "--verify", "--data", "corpus.jsonl")
+    assert verified["verified"] and {"document", "token", "held_out"} <= {each["name"] for each in verified["bounds"]}
+    figures = [{key: each[key] for key in each.keys() - {"assumptions"}} for each in printed["certify"]["bounds"]]
+    assert_holds(verified["bounds"], figures)
+    away = jaxntp.verify(shutil.move("finished/certificate", "bundle"), "corpus.jsonl")
+    assert not away["problems"] and away["verified"] == (not Path("bundle/scores.bin").exists())
+
+
+@pytest.mark.slow
+def test_a_certified_runs_report_shows_the_bounds_that_it_was_issued(printed, command):
+    assert command("report", "finished")[0] == 0
+    table = Path("finished/report/bounds.csv").read_text()
+    assert all(str(each["value"]) in table for each in printed["certify"]["bounds"] if not each.get("capped"))
+    assert "All of these hold together" in Path("finished/report.html").read_text()
 
 
 @pytest.mark.slow

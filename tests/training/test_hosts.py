@@ -101,7 +101,7 @@ def test_one_hosts_wrong_data_stops_both_with_the_cause(second, message, two_hos
 def test_what_two_hosts_certify_verifies_on_one(two_hosts, tiny_run, command, tmp_path):
     run = shutil.copytree(tiny_run, tmp_path / "run")
     (out, _), (silent, _) = outputs(two_hosts("certify", run, "--fsdp", 2, "--steps", 10, "--json"))
-    assert len(json.loads(out)["bounds"]) == 6 and silent == ""
+    assert len(json.loads(out)["bounds"]) == 3 and silent == ""
     assert command("certify", run, "--verify")[0] == 0
 
 

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxntp import data
-from jaxntp.analysis.certifying import seen
 from jaxntp.analysis.certifying.protocols import Protocol
 from jaxntp.config import Config
-from jaxntp.runs.language_model import LanguageModel
 
 FEW_DOCUMENTS = 1000
-"""With fewer, the held-out gap is over half a nat."""
+"""With fewer, which documents were held out matters more than how long they are."""
 _DISTINCT = (
     "The source is that of distinct documents, each counted once, and a document's hash says nothing of its loss."
 )
+_CLUSTERED = ("near_copies", "token_cluster")
 _CUT_OTHERWISE = "The tokenizer was fitted on these same files, cut into other documents. Train without it."
+_FIXED_BEFORE = "The model was fixed before the held-out text was drawn. Nothing is assumed to be independent."
 
 
 class Standing(NamedTuple):
     assumptions: list[str]
     refusal: str | None
     """Why the certificate would be false."""
+    counted_as: Literal["clusters", "documents", "running_text", "near_copies"] = "documents"
+    """What held-out text is. The last two are not independent draws, so the claim is for their own contexts."""
+
+    @property
+    def in_contexts(self) -> bool:
+        return self.counted_as in ("running_text", "near_copies")
 
     def unless(self, *reasons: tuple[Any, str]) -> Standing:
         """Refused for the last reason that applies."""
@@ -46,8 +52,10 @@ def _independent(counts: dict[str, Any], source: str, further: list[str]) -> Sta
 
 
 def _common(record: dict[str, Any]) -> list[str]:
-    common = ["The tokenizer and the split were fixed before any certificate was seen.", _DISTINCT]
-    if record.get("split") == "cluster":
+    common = ["The tokenizer and the split were fixed before any certificate was seen."]
+    if record["held_out"]["target"] != "held_out_contexts":
+        common.append(_DISTINCT)
+    if record.get("split") in _CLUSTERED:
         common.append("Near-copies count as copies, so one document stands for each cluster of them.")
     if "parts" in record["stores"]["train"]:
         common.append("The source is the pool of the mixture's documents, each part by its size and not by its weight.")
@@ -56,45 +64,54 @@ def _common(record: dict[str, Any]) -> list[str]:
     return common
 
 
-def held_out(config: Config, record: dict[str, Any], *, test_documents: int, start_saw_test: bool) -> Standing:
-    """Of a certificate from a run's test split. `record` is the corpus's."""
-    origin, start = record["tokenizer"]["origin"], config.train.init_from
-    further = [
-        *_common(record),
-        "The test documents had no say in the choice of this run or of its compression.",
-    ]
+def _supported(target: str | None, reason: str | None, method: str, independent: Standing) -> Standing:
+    """From what `data.HeldOut` says of some text."""
+    if target == "held_out_contexts":
+        return Standing([_FIXED_BEFORE], None, "running_text")
+    return Standing(independent.assumptions, reason, "clusters" if method in _CLUSTERED else "documents")
+
+
+def held_out(
+    protocol: Protocol, config: Config, record: dict[str, Any], start: dict[str, Any], *, test_documents: int
+) -> Standing:
+    """Of a certificate from a run's test split. `record` is the corpus's, and `start` what `seen.of_start` found."""
+    origin, weights, split = record["tokenizer"]["origin"], config.train.init_from, record["held_out"]
+    standing = _independent(record["splits"]["test"], "test", [])
+    if protocol.headline is not None:
+        method, whole_documents = record.get("split", "document"), standing.refusal is None
+        standing = _supported(split["target"], split["reason"], method, standing)
+        if split["target"] is None and whole_documents and method != "end":
+            standing = Standing([_FIXED_BEFORE], None, "near_copies")
+    further = [*_common(record), "The test text had no say in the choice of this run or of its compression."]
     if config.data.test:
         further.append("The source is that of data.test, which may not be that of the training text.")
-    elif record.get("split") == "cluster" and origin == "held_out":
+    elif split["tokenizer_took_clusters"]:
         further.append(
             "The source is that of the clusters which the tokenizer did not see. Large clusters are rarer among "
             "those than in the corpus."
         )
-    if start:
-        further.append(f"The starting weights ({start}) never saw the test documents.")
+    if weights:
+        further.append(f"The starting weights ({weights}) never saw the test text.")
     further.append("This is not the best of several runs, checkpoints or settings: the best of J needs delta/J.")
-    return _independent(record["splits"]["test"], "test", further).unless(
+    return standing._replace(assumptions=standing.assumptions + further).unless(
+        (start.get("start_unknown"), str(start.get("start_unknown"))),
         (origin == "saw_test", "The tokenizer was fitted on text that is in data.test too."),
-        (start_saw_test, f"The starting weights ({start}) were trained on the test documents."),
+        (start.get("start_saw_test"), f"The starting weights ({weights}) were trained on the test documents."),
         (not test_documents, "The tokenizer may have been fitted on every one of the test documents."),
         (origin == "saw_train", _CUT_OTHERWISE),
     )
 
 
-def other_text(models: Sequence[LanguageModel], store: data.Store, documents: data.Documents) -> Standing:
-    """Of a certificate from `documents` of a store, which the models are not known to have seen."""
+def other_text(text: data.HeldOut, *, counted_documents: int) -> Standing:
+    """Of a certificate from text that no model is known to have seen."""
+    independent = _independent(data.describe_documents(text.documents), "scored", [_DISTINCT])
+    standing = _supported(text.target, text.reason, text.method, independent)
     further = [
-        _DISTINCT,
-        "None of these documents, or a near-copy, shaped the weights or the tokenizer. Only you can know that.",
-        "They had no say in the choice of a model, the window or the weight limit: the best of J needs delta/J.",
+        "None of this text, or a near-copy, shaped the weights or the tokenizer. Only you can know that.",
+        "It had no say in the choice of a model, the window or the weight limit: the best of J needs delta/J.",
     ]
-    fits = [model.tokenizer.fit for model in models if model.tokenizer.fit]
-    cut_otherwise = any(store.cuts_otherwise(fit.content_digest, fit.text_fingerprint) for fit in fits)
-    cut_otherwise = cut_otherwise or any(seen.cut_otherwise(model.run and model.run.path, store) for model in models)
-    unfitted = len(documents) and all(documents.hashes[0] < fit.first_hash for fit in fits)
-    return _independent(data.describe_documents(documents), "scored", further).unless(
-        (cut_otherwise, "A model or its tokenizer was trained on these same files, cut into other documents."),
-        (not unfitted, "A model or its tokenizer may have been trained on every one of these documents. Give others."),
+    return standing._replace(assumptions=standing.assumptions + further).unless(
+        (not counted_documents, "A model or its tokenizer may have been trained on every one of these documents.")
     )
 
 
@@ -113,13 +130,17 @@ def standings(
         (record["tokenizer"]["origin"] == "saw_train", _CUT_OTHERWISE),
     )
     by_claim = {
-        ("train", "fresh_documents"): _independent(record["splits"]["train"], "training", common).unless(*refusals),
-        ("train", "training_contexts"): Standing(common, None).unless(*refusals),
-        ("test", "fresh_documents"): held_out(
-            config, record, test_documents=test_documents, start_saw_test=bool(declared.get("start_saw_test"))
-        ),
+        "fresh_documents": _independent(record["splits"]["train"], "training", common).unless(*refusals),
+        "training_contexts": Standing(common, None).unless(*refusals),
     }
-    return {kind.name: by_claim[kind.split, kind.target] for kind in protocol.kinds}
+    from_test = held_out(protocol, config, record, declared, test_documents=test_documents)
+    return {kind.name: from_test if kind.split == "test" else by_claim[kind.target] for kind in protocol.kinds}
+
+
+def on_left_out(seen_documents: int) -> list[str]:
+    return [f"Documents left out because a model has seen them or a near-copy: {seen_documents:,}."] * (
+        seen_documents > 0
+    )
 
 
 def unfinished(step: object, config: Config) -> str:
@@ -134,11 +155,11 @@ def notes(report: dict[str, Any], config: Config) -> list[str]:
     counted, changed = report["counted"], "base" in report["compressed"]
     covered = "the base plus the rounded change" if changed else "the compressed model"
     found = [
-        f"Only betting covers the run's own weights. The others cover {covered}, "
+        f"Only betting and test_freedman cover the run's own weights. The others cover {covered}, "
         + ("which all but training_betting smooth." if changed else "with its predictions smoothed."),
         "training_contexts is the loss on a next token drawn anew after the training text's own contexts.",
     ]
-    if counted["test"]["documents"] < FEW_DOCUMENTS:
+    if counted["test"]["documents"] < FEW_DOCUMENTS and any("fresh" in each["target"] for each in report["bounds"]):
         found.append(
             f"With only {counted['train']['documents']:,} training and {counted['test']['documents']:,} test "
             "documents, the fresh_documents results are weak: they count documents, however long those are."

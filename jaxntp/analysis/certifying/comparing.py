@@ -27,7 +27,6 @@ CAP = 8.0
 CLIP = 0.25
 DEFAULT_WEIGHT_LIMIT = 8192
 _TOKENS_AT_ONCE = 2**22
-_SEARCHED_FOR = 2**12
 
 
 class Settings(NamedTuple):
@@ -41,8 +40,8 @@ class Settings(NamedTuple):
 def compare(
     models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig, mesh: Mesh, settings: Settings
 ) -> Report:
-    text, fingerprint, assumed, left_out = hosts.together(lambda: _held_out(models, sources, reading))
-    hosts.require_same("the text to score", [fingerprint, *text.size()])
+    text, store, standing, left_out = hosts.together(lambda: _held_out(models, sources, reading))
+    hosts.require_same("the text to score", [store.text_fingerprint, *text.size()])
     scorers = [Scorer.exact(model.config, model.context, mesh, protocols.CURRENT) for model in models]
     for name, scorer, model in zip("AB", scorers, models, strict=True):
         refusal = assumptions.audited(assumptions.Standing([], None), scorer.audit(model.params).leak).refusal
@@ -53,7 +52,7 @@ def compare(
     for block in text.growing():
         for chosen in np.array_split(np.arange(len(block)), min(len(block), 1 + block.tokens // _TOKENS_AT_ONCE)):
             part = block.select(chosen)
-            texts = _texts(part, text.tokenizer)
+            texts = _texts(part, store, text.tokenizer)
             size = np.array([len(each.encode()) for each in texts])
             bits = np.array([_bits(*each, texts, part) for each in zip(models, scorers, strict=True)])
             sizes, costs = np.append(sizes, size), np.hstack([costs, bits / size])
@@ -73,7 +72,6 @@ def compare(
         }
         for name, model, cost, count in zip("AB", models, costs, lost, strict=True)
     }
-    near = _near_copies(models, text)
     report = found | {
         "kind": "certificate",
         "delta": settings.delta,
@@ -84,46 +82,61 @@ def compare(
         "weight_limit": settings.weight_limit,
         "share_past_limit": float(np.maximum(sizes - settings.weight_limit, 0).sum() / sizes.sum()),
         "models": sides,
-        "fingerprint": fingerprint,
-        "assumptions": assumed,
-        "near_copies": near,
-        "notes": seen.unchecked(models, fingerprint) + seen.warnings(text, near, None) + _notes(w, sides),
+        "fingerprint": store.text_fingerprint,
+        "assumptions": standing.assumptions,
+        "counted_as": standing.counted_as,
+        "near_copies": None,
+        "notes": seen.warnings(text) + _notes(w, sides),
     }
     return {"statement": _statement(report)} | report
 
 
 def _held_out(
     models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig
-) -> tuple[Counted, str, list[str], int]:
-    """What no model or tokenizer is known to have seen; the text's fingerprint; the assumptions; how many are not."""
+) -> tuple[Counted, data.Store, assumptions.Standing, int]:
+    """What no model or tokenizer is known to have seen; its store; the assumptions; how many documents are left out."""
     if sources:
-        store = data.prepared_store(sources) or data.open_store(sources, reading, data.ByteTokenizer())
-        tokenizer, offered = store.tokenizer, store.documents
+        store = data.prepared_store(sources) or data.open_store(
+            sources, reading, _reading_tokenizer(models, sources, reading)
+        )
+        tokenizer, unseen = store.tokenizer, seen.other_text(models, store)
     else:
         first = next((model for model in models if model.run), None)
         require(first is not None, "Neither model was trained here, so there is no test split. Give --data SOURCE.")
         assert first is not None and first.run is not None
-        config = first.run_config()
-        corpus = data.reopen_corpus(first.run.path, config.data)
-        require(
-            config.data.split == "document",
-            "A run with data.split=cluster is compared on other text than its corpus. Give --data SOURCE.",
-        )
-        store, tokenizer, offered = corpus.test_store, corpus.tokenizer, corpus.test
-    documents = seen.unseen(models, offered, store)
+        corpus = data.reopen_corpus(first.run.path, first.run_config().data)
+        store, tokenizer = corpus.test_store, corpus.tokenizer
+        unseen = seen.other_text(models, store, corpus.held_out)
+    require(
+        unseen.held_out.target != "held_out_contexts",
+        "The text is pieces of a long file, which are not independent. Give it as separate documents.",
+    )
+    documents = unseen.held_out.documents
     for model in models:
         documents = documents.select(slice(unfitted(documents, model.tokenizer)))
-    standing = assumptions.other_text(models, store, documents)
-    require(standing.refusal is None, f"{standing.refusal}")
     text = Counted(documents, tokenizer)
-    return text, store.text_fingerprint, standing.assumptions, len(offered) - text.size()[0]
+    standing = assumptions.other_text(unseen.held_out, counted_documents=text.size()[0])
+    require(standing.refusal is None, f"{standing.refusal}")
+    return text, store, standing, unseen.left_out + len(unseen.held_out.documents) - text.size()[0]
 
 
-def _texts(documents: data.Documents, tokenizer: data.Tokenizer) -> list[str]:
+def _reading_tokenizer(models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig) -> data.Tokenizer:
+    """Text is read as bytes, which lose nothing. Token ids mean something only to the models' own tokenizer."""
+    if not (shards := data.token_shards(sources, reading)):
+        return data.ByteTokenizer()
+    require(
+        len({model.tokenizer.fingerprint for model in models}) == 1,
+        f"{shards[0]} holds token ids, and the models have different tokenizers. Run `jaxntp prepare` on it with its "
+        "--tokenizer, and give that folder.",
+    )
+    return models[0].tokenizer
+
+
+def _texts(documents: data.Documents, store: data.Store, tokenizer: data.Tokenizer) -> list[str]:
     texts = [tokenizer.decode(documents[index][1:-1]) for index in range(len(documents))]
-    for text, content_hash in (
-        () if isinstance(tokenizer, data.ByteTokenizer) else zip(texts, documents.hashes, strict=True)
-    ):
+    if isinstance(tokenizer, data.ByteTokenizer):
+        return texts
+    for text, content_hash in zip(texts, store.content_hashes(documents), strict=True):
         require(
             getattr(make_document(text, Cut.WHOLE), "content_hash", None) == content_hash,
             "The text cannot be read back from its tokens, since the tokenizer changed it. Give it with --data.",
@@ -137,17 +150,6 @@ def _encoded(tokenizer: data.Tokenizer, texts: list[str], documents: data.Docume
     ids = [np.concatenate([[tokenizer.bos_id], body, [tokenizer.eos_id]]).astype(np.uint32) for body in bodies]
     lengths = np.array([len(each) for each in ids])
     return data.Documents(np.concatenate(ids), documents.hashes, lengths.cumsum() - lengths, lengths, documents.cuts)
-
-
-def _near_copies(models: Sequence[LanguageModel], text: Counted) -> Report | None:
-    """Of the first documents, in the run that has the most."""
-    first, runs = next(iter(text)).select(slice(_SEARCHED_FOR)), [model for model in models if model.run]
-    texts = _texts(first, text.tokenizer) if runs else []
-    found = (
-        seen.near_copies_in_run(model, Counted(_encoded(model.tokenizer, texts, first), model.tokenizer))
-        for model in runs
-    )
-    return max(filter(None, found), key=lambda near: near["share"], default=None)
 
 
 def _bits(model: LanguageModel, scorer: Scorer, texts: list[str], documents: data.Documents) -> np.ndarray:
@@ -177,8 +179,10 @@ def _is_enough(found: Report, settings: Settings) -> bool:
 def _statement(report: Report) -> str:
     opening = with_probability(report["delta"])
     lost = sum(side["not_round_tripped"] for side in report["models"].values())
+    copies = "each cluster of near-copies" if report["counted_as"] == "clusters" else "exact copies"
     basis = (
-        f"({report['documents']:,} held-out documents, each weighing as at most {report['weight_limit']:,} bytes and "
+        f"({report['documents']:,} held-out documents, with {copies} counted once, each weighing as at most "
+        f"{report['weight_limit']:,} bytes and "
         f"costing at most {CAP:g} bits per byte"
         + (f", which is charged in the {lost:,} cases where a tokenizer loses text)" if lost else ")")
     )

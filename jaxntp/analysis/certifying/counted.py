@@ -42,6 +42,21 @@ class Counted:
                 yield (part := block.select(slice(size)))
                 block, done = block.select(slice(size, None)), done + len(part)
 
+    def first(self, tokens: int) -> Counted:
+        """As many of the first documents as hold no more than `tokens`, and at least one.
+
+        Their number depends on their lengths, so use a bound that holds at all sample sizes at once.
+        """
+        last = self.documents.hashes[:0]
+        for block in self:
+            fitting = int(np.searchsorted((block.lengths - 1).cumsum(), tokens, "right"))
+            last = block.hashes[: max(fitting, 1)] if fitting or not len(last) else last
+            if fitting < len(block):
+                end = np.searchsorted(self.documents.hashes, last[-1], "right")
+                return dataclasses.replace(self, documents=self.documents.select(slice(end)))
+            tokens -= block.tokens - len(block)
+        return self
+
     def size(self) -> tuple[int, int]:
         """The documents, and their predicted tokens."""
         sizes = [(len(block), block.tokens - len(block)) for block in self]

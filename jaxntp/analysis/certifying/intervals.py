@@ -1,4 +1,4 @@
-"""From documents' scores to betting certificates, as data that JSON can hold."""
+"""From documents' scores to betting certificates for fresh documents, as data that JSON can hold."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxntp import data
-from jaxntp.analysis.certifying.protocols import Kind, Protocol
+from jaxntp.analysis.certifying.protocols import HeadlineRules, Kind, Protocol
 from jaxntp.analysis.certifying.scoring import Scores
 from jaxntp.bounds import betting
 
 DEFAULT_WEIGHT_LIMIT = 2048
 _LEAST_MEAN_WEIGHT = 1 / 3
-_LENGTHS_READ = 2**20
+_LENGTHS_READ = 2**16
 
 
 def weight_limit(train: data.Documents | None) -> int:
@@ -64,14 +64,8 @@ def certificate(
     def statement(about: str, values: np.ndarray, high: float, guessing: float) -> dict[str, Any]:
         share, mean = kind.delta(f"{per}_{about}", delta), float(np.average(values, weights=w))
         value = betting.upper_bound(values, w, low=0, high=high, delta=share, bits=bits)
-        return {
-            "value": value,
-            "vacuous": value >= guessing,
-            "terms": {"empirical": mean, "gap": value - mean},
-            "guessing": guessing,
-            "measured": mean if kind.split == "test" else None,
-            "delta": share,
-        }
+        found = upper_side(mean, value, guessing=guessing, delta=share)
+        return found if kind.split == "test" else found | {"measured": None}
 
     errors = {
         f"top_{top}_error": statement(f"top_{top}_error", missed / scores.tokens, 1.0, max(0.0, 1 - top / vocab_size))
@@ -90,10 +84,43 @@ def certificate(
         "width": cap,
         "capped": int((x >= cap).sum()),
     }
+    if protocol.headline and kind.split == "test":
+        found |= without_cap(protocol.headline, found, scores, w, delta)
     if limit:
         past = np.maximum(scores.tokens - limit, 0).sum() / scores.tokens.sum()
         found |= {"weight_limit": limit, "share_past_limit": float(past)}
     return found | errors
+
+
+def upper_side(measured: float, value: float, *, guessing: float, delta: float) -> dict[str, Any]:
+    return {
+        "value": value,
+        "vacuous": value >= guessing,
+        "terms": {"empirical": measured, "gap": value - measured},
+        "guessing": guessing,
+        "measured": measured,
+        "delta": delta,
+    }
+
+
+def without_cap(
+    rules: HeadlineRules, bound: dict[str, Any], scores: Scores, w: np.ndarray, delta: float
+) -> dict[str, Any]:
+    """The weighted mean of the documents' losses as they are, its error bar by Student's t, and the upper end to show.
+
+    A bound's `value` is about capped losses. A reader would take it for one on the loss itself, so it is shown only
+    where the cap makes little difference. Leaving a side out costs no confidence.
+    """
+    from scipy import special
+
+    losses, count = scores.sums[:, 0] / scores.tokens, len(w)
+    mean, error_bar = float(np.average(losses, weights=w)), None
+    if count > 1:
+        error = np.sqrt(np.sum((w * (losses - mean)) ** 2) * count / (count - 1)) / w.sum()
+        margin = float(-special.stdtrit(count - 1, delta / 2) * error)
+        error_bar = {"kind": "estimate", "lower": max(0.0, mean - margin), "upper": mean + margin}
+    cut_too_much = bound["capped"] and mean - bound["measured"] > rules.most_cut * bound["terms"]["gap"]
+    return {"uncapped": mean, "upper": None if cut_too_much else bound["value"], "error_bar": error_bar}
 
 
 def _lower_side(kind: Kind, statement: str, x: np.ndarray, w: np.ndarray, cap: float, delta: float) -> dict[str, Any]:

@@ -16,11 +16,10 @@ from jaxntp import data, hosts, progress
 from jaxntp.analysis.certifying import (
     assumptions,
     bundle,
+    headline,
     intervals,
     own_weights,
     protocols,
-    seen,
-    sentences,
     statements,
 )
 from jaxntp.analysis.certifying.compression import compress, default_steps
@@ -51,6 +50,8 @@ class Options(NamedTuple):
     fsdp: int = 1
     base: str | None = None
     """The same for a frozen base."""
+    weights: str | None = None
+    """The same for the run's own weights, when a bundle is verified away from them."""
 
 
 class Subject(NamedTuple):
@@ -70,12 +71,13 @@ class Subject(NamedTuple):
         }
 
 
-def find_subject(folder: RunFolder, options: Options) -> Subject:
+def find_subject(folder: RunFolder, options: Options, corpus_of: RunFolder | None = None) -> Subject:
+    """A bundle holds no tokens, so `corpus_of` may name the run that keeps them."""
     config = folder.read_config()
     require(bool(config.data.test) or not options.test, "This run has no data.test, so leave out --test-data.")
     require(config.train.freezes_base or not options.base, "This run has no frozen base, so leave out --base.")
     reading = dataclasses.replace(config.data, test=tuple(options.test) or config.data.test)
-    corpus = hosts.together(lambda: data.reopen_corpus(folder.path, reading, sources=options.train))
+    corpus = hosts.together(lambda: data.reopen_corpus((corpus_of or folder).path, reading, sources=options.train))
     mesh, base = build_mesh(MeshConfig(fsdp=options.fsdp), config.model), None
     if config.train.freezes_base:
         config = dataclasses.replace(
@@ -115,7 +117,8 @@ def certify(
     )
     model = load_sharded(run.path, functools.partial(param_shardings, mesh=mesh), step)
     scorer = Scorer.exact(config.model, model.context, mesh, protocols.CURRENT)
-    own, measured = own_weights.measure(model, scorer, own_weights.of_run(config, corpus, declared), settings)
+    text = own_weights.of_run(protocols.CURRENT, config, corpus, declared)
+    own, measured = own_weights.measure(model, scorer, text, settings)
     weights, search = _search(model, subject, train, scorer, steps)
     hosts.require_same("the compressed weights' hash", hashlib.sha256(weights).hexdigest())
     declared |= {
@@ -128,12 +131,11 @@ def certify(
     }
     del model
     report = computed(weights, own, subject, protocols.CURRENT, settings.delta, declared)
-    sums = own.sums.astype("<f8").tobytes() if own else b""
     require(
         hosts.from_first(lambda: run.read_config().train.steps) == config.train.steps,
         f"{run.path} was lengthened meanwhile. The run that it held is in shorter/{config.train.steps}; certify that.",
     )
-    hosts.on_first(lambda: bundle.write(run, config, corpus, weights, sums, report))
+    hosts.on_first(lambda: bundle.write(run, config, corpus, weights, own, report))
     return report
 
 
@@ -178,7 +180,7 @@ def computed(
     provers = {
         kind.name: functools.partial(statements.certificate, kind.name, train, test, **size)
         for kind in protocol.kinds
-        if kind.inequality != "betting"
+        if kind.inequality != "betting" and kind.target != "held_out_contexts"
     }
     if base is not None and each is not None:
         unchanged = _tally(scorer, base.model.params, splits["train"], "the base", of_base := list[Scores]())
@@ -216,14 +218,15 @@ def computed(
         "protocol": protocol.record(),
         "declared": declared,
     }
-    near = seen.near_copies(splits["test"], corpus.train)
+    text = own_weights.of_run(protocol, config, corpus, declared)
     if protocol.covers_own_weights:
         fresh = own_weights.certificates(
-            protocol, own, standings["betting"], declared["own_weights"], vocab_size=in_use, delta=delta
+            protocol, own, text.standing, declared["own_weights"], vocab_size=in_use, delta=delta
         )
-        report |= {key: report[key] + fresh[key] for key in fresh} | {"near_copies": near}
-    notes = seen.warnings(splits["test"], near, config.data.split) + assumptions.notes(report, config)
-    return sentences.worded(report | {"notes": notes})
+        report |= fresh | {key: report[key] + fresh[key] for key in ("bounds", "withheld")}
+        report["near_copies"] = text.near_copies
+    report["notes"] = [*text.notes, *assumptions.notes(report, config)]
+    return headline.leading(report) | report
 
 
 def _tally(scorer: Scorer, params: Params, split: Counted, what: str, keep: list[Scores] | None = None) -> Tally | None:

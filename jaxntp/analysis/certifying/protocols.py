@@ -33,10 +33,13 @@ class Kind:
 
 @dataclasses.dataclass(frozen=True)
 class HeadlineRules:
-    """The fixed settings of the headline where it is about held-out contexts."""
+    """The fixed settings of the headline."""
 
+    most_cut: float
+    """The upper end is left out if the cap takes more than this share of its margin off the measured loss."""
     token_cap_ratio: int
-    """The upper end counts no token as more than this many times less likely than a uniform guess makes it."""
+    """The upper end counts no token as more than this many times less likely than a uniform guess makes it. A wide
+    range costs Freedman's inequality almost nothing."""
     bets: tuple[float, ...]
     """The grid of Freedman's s. It is short, because with no model to pay for, its size is half of the price."""
 
@@ -145,7 +148,7 @@ THIRD = dataclasses.replace(
                 (f"{per}_{name}", share) for per in ("document", "token") for name, share in (*_HALVES, *_WHOLE_ERRORS)
             ),
         ),
-        Kind("test_freedman", "held_out_contexts", "test", "freedman", _HALVES),
+        Kind("test_freedman", "held_out_contexts", "test", "freedman", (*_HALVES, *_WHOLE_ERRORS)),
         Kind(
             "training_betting",
             "fresh_documents",
@@ -155,13 +158,13 @@ THIRD = dataclasses.replace(
         ),
         Kind("gain", "fresh_documents", "train", "betting", (("lower", Fraction(1)),)),
     ),
-    headline=HeadlineRules(token_cap_ratio=1000, bets=(0.9, *(2.0**-power for power in range(1, 8)))),
+    headline=HeadlineRules(most_cut=0.5, token_cap_ratio=10**9, bets=(0.9, *(2.0**-power for power in range(1, 8)))),
 )
 """One headline with all of delta, half a side: `betting` by document, or `test_freedman` where the held-out documents
 are not independent. Which of the two it is follows from how the text was split, never from a loss."""
 
 KNOWN = {protocol.name: protocol for protocol in (FIRST, SECOND, THIRD)}
-CURRENT = SECOND
+CURRENT = THIRD
 """That of new certificates."""
 
 

@@ -45,6 +45,10 @@ class Readings(NamedTuple):
     top_k_forecast: Any
 
 
+Terms = Callable[[Readings], Float[np.ndarray, "terms tokens"]]
+"""Further figures of each token, to be summed over each document."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Tally:
     """A measure is the loss at each of the protocol's smoothings, the error at each of its tops, or the plain loss."""
@@ -59,10 +63,10 @@ class Tally:
 
 
 class Scores(NamedTuple):
-    """Of each document, in the order of their hashes."""
+    """Of each document, in the order in which they were scored."""
 
-    sums: Float[np.ndarray, "documents 1+tops"]
-    """Its nats, and then its errors at each of the protocol's tops."""
+    sums: Float[np.ndarray, "documents columns"]
+    """Its nats, its errors at each of the protocol's tops, and then the sums of any further terms."""
     tokens: Int[np.ndarray, "documents"]
 
     @classmethod
@@ -98,6 +102,27 @@ def add_up(parts: Iterable[tuple[Readings, np.ndarray]], protocol: Protocol, voc
     require(np.isfinite(sums).all(), _NOT_FINITE)
     tokens, documents = map(round, totals)
     return Tally(protocol, documents, tokens, sums[0] / tokens, sums[1] / documents, surprises)
+
+
+def by_document(
+    parts: Iterable[tuple[Readings, np.ndarray]], block: data.Documents, protocol: Protocol, terms: Terms | None = None
+) -> Scores:
+    """Over all hosts, from each one's own tokens: their readings, and the index of each one's document."""
+    no_tokens = Readings(*np.empty((len(Readings._fields), 0)))
+    sums = np.zeros((len(_columns(no_tokens, protocol, terms)), len(block)))
+    for readings, owners in _gathered(parts):
+        _add_to_documents(sums, _columns(readings, protocol, terms), owners)
+    return _over_hosts(sums, block)
+
+
+def _columns(readings: Readings, protocol: Protocol, terms: Terms | None = None) -> list[np.ndarray]:
+    errors = [readings.rank > top for top in protocol.tops]
+    return [-readings.log_probability, *errors, *(terms(readings) if terms else ())]
+
+
+def _add_to_documents(sums: np.ndarray, columns: list[np.ndarray], owners: np.ndarray) -> None:
+    for total, values in zip(sums, columns, strict=True):
+        np.add.at(total, owners, values.astype(np.float64))
 
 
 def _gathered(parts: Iterable[tuple[Readings, np.ndarray]]) -> Iterator[tuple[Readings, np.ndarray]]:
@@ -137,23 +162,23 @@ class Scorer:
         def parts() -> Iterator[tuple[Readings, np.ndarray]]:
             for block in blocks:
                 sums = np.zeros((1 + len(self.protocol.tops), len(block)))
-                for readings, owners in self._parts(params, block, progress, sums):
+                for readings, owners in self._parts(params, block, progress):
+                    _add_to_documents(sums, _columns(readings, self.protocol), owners)
                     yield readings, block.lengths[owners] - 1
                 if keep is not None:
                     keep.append(_over_hosts(sums, block))
 
         return add_up(parts(), self.protocol, self._model.vocabulary)
 
-    def scores(self, params: Params, block: data.Documents, progress: Progress = None) -> Scores:
-        sums = np.zeros((1 + len(self.protocol.tops), len(block)))
-        for _ in self._parts(params, block, progress, sums):
-            pass
-        return _over_hosts(sums, block)
+    def scores(
+        self, params: Params, block: data.Documents, progress: Progress = None, terms: Terms | None = None
+    ) -> Scores:
+        return by_document(self._parts(params, block, progress), block, self.protocol, terms)
 
     def _parts(
-        self, params: Params, block: data.Documents, progress: Progress, sums: np.ndarray
+        self, params: Params, block: data.Documents, progress: Progress
     ) -> Iterator[tuple[Readings, np.ndarray]]:
-        """This host's tokens and their documents. Each is also added to its document's `sums`."""
+        """This host's tokens, and the index of each one's document."""
         rows = data.scoring_rows(block, self._context, "pack")
         batches = in_batches(range(len(rows)), self._size)
         queued = ((part, self._read(params, place_batch(rows.take(part[self._own]), self._mesh))) for part in batches)
@@ -162,11 +187,7 @@ class Scorer:
             if shards := [shard for shard in found.addressable_shards if shard.replica_id == 0]:
                 owners = rows.owners(np.concatenate([part[shard.index[0]] for shard in shards]))
                 real = np.concatenate([np.asarray(shard.data) for shard in shards])[owners >= 0]
-                readings, owners = Readings(*real.T), owners[owners >= 0]
-                measures = [-readings.log_probability, *(readings.rank > top for top in self.protocol.tops)]
-                for total, values in zip(sums, measures, strict=True):
-                    np.add.at(total, owners, values.astype(np.float64))
-                yield readings, owners
+                yield Readings(*real.T), owners[owners >= 0]
                 if progress is not None:
                     progress(len(real) * self._size // (len(shards) * len(shards[0].data)))
 

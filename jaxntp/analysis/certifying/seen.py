@@ -10,13 +10,12 @@ import numpy as np
 
 from jaxntp import data
 from jaxntp.analysis.certifying.counted import Counted
+from jaxntp.analysis.certifying.sentences import NOTABLE_SHARE
 from jaxntp.config import Config
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 
 _log = logging.getLogger(__name__)
-NOTABLE_SHARE = 0.01
-"""Of copies or near-copies."""
 
 
 def other_text(models: Sequence[LanguageModel], store: data.Store, offered: data.HeldOut | None = None) -> data.Unseen:
@@ -53,7 +52,7 @@ def of_start(config: Config, corpus: data.Corpus, run: RunFolder | None = None) 
     return {key: before.get(key) or value for key, value in found.items()}
 
 
-def warnings(test: Counted, *_: Any) -> list[str]:
+def warnings(test: Counted) -> list[str]:
     """They are logged too."""
     if (copies := test.copies()) <= NOTABLE_SHARE:
         return []
@@ -63,25 +62,3 @@ def warnings(test: Counted, *_: Any) -> list[str]:
     )
     _log.warning("%s", line)
     return [line]
-
-
-BRIEFLY_SEARCHED = None
-
-
-def unseen(models: Sequence[LanguageModel], documents: data.Documents, store: data.Store) -> data.Documents:
-    return other_text(models, store, data.HeldOut.by("document", documents)).documents
-
-
-def cut_otherwise(start: Any, store: data.Store) -> bool:
-    return data.overlap(data.training_history(start), store, store.documents).cut_otherwise
-
-
-def unchecked(*_: Any) -> list[str]:
-    return []
-
-
-def near_copies(*_: Any) -> None:
-    return None
-
-
-near_copies_in_run = near_copies

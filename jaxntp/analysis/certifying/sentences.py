@@ -7,6 +7,11 @@ from typing import Any
 
 Report = dict[str, Any]
 
+NOTABLE_SHARE = 0.01
+"""Of copies or near-copies."""
+OWN_WEIGHTS = ("betting", "test_freedman")
+"""The certificates that cover a model's own weights."""
+
 
 def rounded_up(bound: float, digits: int) -> str:
     """An upper bound that is still one when it is printed."""
@@ -18,12 +23,33 @@ def rounded_down(bound: float, digits: int) -> str:
 
 
 def with_probability(delta: float) -> str:
-    return "With probability at least " + (f"{100 - 100 * delta:.12g}%" if delta >= 1e-5 else f"1 − {delta:g}")
+    percent = math.floor(round(10**6 * (1 - delta), 6)) / 10**4
+    return "With probability at least " + (f"{percent:g}%" if delta >= 1e-5 else f"1 − {delta:g}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def intervals(report: Report) -> list[Report]:
-    """Of the model's own weights: by document and by token, or none."""
-    return [each for each in report["bounds"] if each["name"] == "betting"]
+    """Those of the model's own weights, if any. The first is the headline's."""
+    return [each for each in report["bounds"] if each["name"] in OWN_WEIGHTS]
+
+
+def upper_end(bound: Report) -> float | None:
+    """None where the cap cuts so much that a bound on the capped loss would mislead."""
+    return bound.get("upper", bound["value"])
+
+
+def on_confidence(report: Report) -> str:
+    """Whether a report's bounds may be quoted together."""
+    delta = report["delta"]
+    if "counted_as" not in report:
+        return f"All of these hold together with probability at least 1 − {delta:g}."
+    return (
+        f"Each interval or bound holds by itself with probability at least 1 − {delta:g}. Any k of them hold together "
+        f"with at least 1 − {delta:g}k, so do not pick the best."
+    )
 
 
 def label(bound: Report) -> str:
@@ -37,22 +63,14 @@ def verdict(bound: Report, unigram: float | None) -> str:
     return "beats guessing, but not a unigram model" if unigram is not None and bound["value"] >= unigram else ""
 
 
-def statement(report: Report, unigram: float | None) -> str:
-    """The lead: one sentence on the model's own weights, or else on the best that was proved."""
-    opening, fresh = with_probability(report["delta"]), intervals(report)
-    if fresh:
-        best = fresh[0]
-        claim = (
-            f"this model's expected loss on a fresh document from the held-out text's source is between "
-            f"{rounded_down(best['lower'], 3)} and {rounded_up(best['value'], 3)} nats per token "
-            f"({_documents(best['samples'])} held out, none counted as worse than guessing, {best['guessing']:.3f})"
-        )
-    elif report["bounds"]:
-        best = min(report["bounds"], key=lambda each: each["value"])
-        claim = f"the compressed model's {_claim(best)}"
-    else:
-        return f"Nothing is proved about this model. {report['withheld'][-1]['reason']}"
-    return f"{opening}, {claim}{_shortfall(best, unigram)}."
+def on_compressed(report: Report) -> str:
+    """The least bound of the compressed model."""
+    bounds = [each for each in report["bounds"] if each["name"] not in OWN_WEIGHTS]
+    if not bounds:
+        return f"Nothing is proved about the compressed model. {report['withheld'][0]['reason']}"
+    best = min(bounds, key=lambda each: each["value"])
+    claim = f"{_claim(best)}{_shortfall(best, report['unigram'])}"
+    return f"{with_probability(report['delta'])}, the compressed model's {claim}."
 
 
 def on_change(report: Report) -> list[str]:
@@ -70,27 +88,11 @@ def on_change(report: Report) -> list[str]:
     ]
     if (gain := report.get("gain")) and gain["lower"] > 0:
         found.append(
-            "Taking the better of the base and the fine-tuned model for each fresh document saves at least "
-            f"{rounded_down(gain['lower'], 3)} nats per token over the base. Their equal mixture saves that, less "
-            "ln 2 nats a document."
+            f"{with_probability(report['delta'])}, taking the better of the base and the fine-tuned model for each "
+            f"fresh document saves at least {rounded_down(gain['lower'], 3)} nats per token over the base. Their equal "
+            "mixture saves that, less ln 2 nats a document."
         )
     return found
-
-
-def on_halving(report: Report) -> list[str]:
-    if not (fresh := intervals(report)):
-        return []
-    document, token = fresh
-    return [
-        f"Weighting documents by their tokens, up to {token['weight_limit']:,} each, it is between "
-        f"{rounded_down(token['lower'], 3)} and {rounded_up(token['value'], 3)}. About "
-        f"{document['more_to_halve']:,} more held-out documents would halve the first interval, and "
-        f"{token['more_to_halve']:,} the second."
-    ]
-
-
-def worded(report: Report) -> Report:
-    return {"statement": statement(report, report["unigram"])} | report
 
 
 def _claim(bound: Report) -> str:
@@ -105,7 +107,3 @@ def _shortfall(bound: Report, unigram: float | None) -> str:
     if bound["vacuous"]:
         return "; that upper bound is no better than guessing"
     return f"; that upper bound {words} ({unigram:.3f})" if (words := verdict(bound, unigram)) else ""
-
-
-def _documents(count: int) -> str:
-    return f"{count:,} document{'s' * (count != 1)}"

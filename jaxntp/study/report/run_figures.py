@@ -16,14 +16,15 @@ from jaxntp.study.history import History, column
 from jaxntp.study.report.page import Column, Page
 
 LOSS = "loss (nats per token)"
-HOLLOW = "Lines are on a fixed sample; a hollow last point is on all of the text."
+HOLLOW = "Lines are on a fixed sample; a hollow last point is on more of the text, or all."
 _ABOUT = {
     "betting by document": "own weights, a new document",
     "betting by token": "own weights, new text",
+    "test_freedman": "own weights, a new next token",
     "held_out": "compressed, a new document, from test text",
     "document": "compressed, a new document, from training text",
-    "token": "compressed, a new next token",
-    "freedman": "compressed, a new next token, sharper",
+    "token": "compressed, a new next token, weaker",
+    "freedman": "compressed, a new next token",
     "training_betting": "rounded change, a new document",
 }
 _BEHIND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
@@ -33,7 +34,7 @@ class Mark(NamedTuple):
     name: str
     measured: float
     lower: float | None
-    upper: float
+    upper: float | None
 
 
 def plot_evaluations(panel: Axes, steps: np.ndarray, values: np.ndarray, sampled: int, **look: Any) -> None:
@@ -43,9 +44,11 @@ def plot_evaluations(panel: Axes, steps: np.ndarray, values: np.ndarray, sampled
 
 
 def losses(
-    page: Page, history: History, guessing: float, unigram: float | None, interval: tuple[float, float] | None
+    page: Page, history: History, guessing: float, unigram: float | None, headline: dict[str, Any] | None
 ) -> None:
     caption = f"The loss is how surprised the model is by the next token, and falls as it learns. {HOLLOW}"
+    if headline is not None:
+        caption += " On the right are the headline's measured loss, as a dot, and its proved interval."
     with page.figure("loss", caption, height=3.0) as (_, (panel,)):
         steps, end = column(history.rows, "step"), history.last["step"]
         panel.plot(steps, column(history.rows, "train/loss"), color="0.8", lw=0.7, label="each training batch")
@@ -55,15 +58,31 @@ def losses(
         for name, level, dashes in (("guessing", guessing, ":"), ("token frequencies alone", unigram, "--")):
             if level is not None:
                 panel.axhline(level, color=style.GREY, ls=dashes, lw=0.9, label=name)
-        if interval is not None:
-            (lower, upper), color = interval, style.series(2)["color"]
-            panel.plot([1.04 * end] * 2, interval, color=color, lw=2.5, marker="_", ms=10, mew=2, solid_capstyle="butt")
-            words = f"proved for\nnew text:\n{rounded_down(lower, 2)} to {rounded_up(upper, 2)}"
-            panel.text(1.065 * end, (lower + upper) / 2, words, va="center", color=color, bbox=_BEHIND)
-            panel.set_xlim(right=1.24 * end)
-            panel.set_xticks([tick for tick in panel.get_xticks() if 0 <= tick <= end])
+        if headline is not None:
+            _draw_headline(panel, headline, end)
         panel.set(xlabel="training step", ylabel=LOSS)
         panel.figure.legend(loc="outside upper center", ncols=3)
+
+
+def _draw_headline(panel: Axes, headline: dict[str, Any], end: int) -> None:
+    """To the right of the last step. Without an upper end, the bar ends in an arrow."""
+    measured, lower, upper = (headline[key] for key in ("measured", "lower", "upper"))
+    at, color, top = 1.04 * end, style.series(2)["color"], measured + (measured - lower) / 2 if upper is None else upper
+    panel.plot([at, at], [lower, top], color=color, lw=2.5, solid_capstyle="butt")
+    for level, marker in ((lower, "_"), (top, "^" if upper is None else "_")):
+        panel.plot(at, level, color=color, marker=marker, ms=10 if marker == "_" else 6, mew=2)
+    panel.plot(at, measured, "o", color="k", ms=3.5)
+    about = "a new document" if headline["target"] == "fresh_documents" else "these contexts"
+    ends = (
+        f"at least {rounded_down(lower, 3)}" if upper is None else f"{rounded_down(lower, 3)} to {rounded_up(upper, 3)}"
+    )
+    words = f"measured {measured:.3f}\nproved for\n{about}:\n{ends}"
+    # The words lean toward the middle of the panel, so that they stay inside it.
+    low, high = panel.get_ylim()
+    place = float(np.clip(measured, low + 0.17 * (high - low), high - 0.17 * (high - low)))
+    panel.text(1.07 * end, place, words, va="center", color=color, bbox=_BEHIND)
+    panel.set_xlim(right=1.32 * end)
+    panel.set_xticks([tick for tick in panel.get_xticks() if 0 <= tick <= end])
 
 
 def gap(page: Page, history: History) -> None:
@@ -137,22 +156,24 @@ def norms(page: Page, history: History) -> None:
 def bounds(page: Page, marks: list[Mark], guessing: float, unigram: float | None) -> None:
     caption = (
         "Each bar ends at a proved upper limit on the expected loss; the dot is what was measured. Further left is "
-        "better. Only the model's own weights also have a lower limit. An arrow is a limit beyond the axis."
+        "better. Only the model's own weights also have a lower limit. An arrow is a limit beyond the axis, or none."
     )
     baselines = [("token frequencies alone", unigram, "--"), ("guessing", guessing, ":")]
     least = min(unigram or guessing, *(mark.measured if mark.lower is None else mark.lower for mark in marks))
-    most = max(guessing, unigram or 0, *(mark.upper for mark in marks if mark.upper < 1.25 * guessing))
+    ends = [mark.measured if mark.upper is None else mark.upper for mark in marks]
+    most = max(guessing, unigram or 0, *(end for end in ends if end < 1.25 * guessing), *(x.measured for x in marks))
     margin = max(most - least, 0.1) / 8
     with page.figure("bounds", caption, height=1.2 + 0.38 * len(marks)) as (figure, (panel,)):
         color = style.series(0)["color"]
         for row, mark in enumerate(marks):
-            start, end = mark.measured if mark.lower is None else mark.lower, min(mark.upper, most + margin / 2)
+            start = mark.measured if mark.lower is None else mark.lower
+            end = min(np.inf if mark.upper is None else mark.upper, most + margin / 2)
             panel.plot([min(start, end), end], [row, row], color=color, lw=1.5)
             panel.plot(end, row, color=color, marker="|" if end == mark.upper else ">", ms=8, mew=1.5)
             if mark.lower is not None:
                 panel.plot(start, row, color=color, marker="|", ms=8, mew=1.5)
             panel.plot(mark.measured, row, "o", color="k", ms=4, label=None if row else "measured")
-            figures = rounded_up(mark.upper, 2 if mark.upper < 100 else 0)
+            figures = "none" if mark.upper is None else rounded_up(mark.upper, 2 if mark.upper < 100 else 0)
             panel.annotate(figures, (end, row), (6, 0), textcoords="offset points", va="center", bbox=_BEHIND)
         for name, level, dashes in baselines:
             if level is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jaxntp.analysis.certifying import bundle, sentences
+from jaxntp.analysis.certifying import bundle, headline, sentences
 from jaxntp.analysis.certifying.assumptions import assumptions
 from jaxntp.analysis.premises import weight_norms
 from jaxntp.config import Config
@@ -36,7 +36,7 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
     formulas, proved = measured["bounds"] if measured else [], _proved(summary, certified)
 
     page = Page(f"Run {run.path.name}")
-    _add_answer(page, config, history, summary, proved)
+    _add_answer(page, config, history, summary, certified)
     page.paragraph(" ".join(run_words.on_training(config, record, history, summary)))
     if (run.path / SCORES).exists():
         page.paragraph("This run is a cell of a sweep, which scores all its training text. Cite the sweep's gap.")
@@ -44,12 +44,12 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
         page.paragraph(" ".join(on_binding(summary["constraints"])))
     _add_losses(page, config, history, summary)
     page.heading("What is proved")
-    if (lead := run_words.on_own_weights(proved)) is not None:
-        page.paragraph(lead)
+    if proved is not None:
+        page.paragraph(run_words.on_proved(proved))
     page.paragraph(
         f"The certificate is left out, because {changed[0]} has changed since it was issued."
         if changed
-        else run_words.on_certificates(certified, config)
+        else run_words.on_certificates(certified)
     )
     page.paragraph(run_words.on_theorem(measured, config))
     if formulas or proved:
@@ -83,18 +83,24 @@ def overview(run: RunFolder) -> str:
     config, history = run.read_config(), read_history(run)
     summary = run.read_json("summary.json") if run.is_finished() else None
     page = Page(f"Run {run.path}")
-    _add_answer(page, config, history, summary, _proved(summary, None))
+    _add_answer(page, config, history, summary, None)
     page.paragraph(" ".join(run_words.on_training(config, run.read_json("data.json"), history, summary)))
     return page.fragment()
 
 
-def _add_answer(page: Page, config: Config, history: History, summary: Json | None, proved: Json | None) -> None:
-    at_the_end = proved is not None and proved.get("declared", {}).get("finished", True)
-    interval = next(iter(sentences.intervals(proved)[1:]), None) if proved and at_the_end else None
+def _add_answer(page: Page, config: Config, history: History, summary: Json | None, certified: Json | None) -> None:
+    """The headline is the summary's, unless `certify` has since scored the same weights, perhaps on more text."""
+    of_last_weights = certified and certified["declared"]["finished"] and "own_weights" in certified["declared"]
+    proved = certified if of_last_weights else (summary or {}).get("certificate")
+    found = proved and headline.of(proved)
+    if proved and found:
+        page.paragraph(found["statement"], lead=True)
+        if beside := headline.beside(proved):
+            page.paragraph(beside)
     if history.evaluations:
-        page.paragraph(run_words.answer(config, history, summary, proved if interval else None), lead=True)
+        page.paragraph(run_words.against_baseline(config, history, summary), lead=not found)
     guessing, unigram = math.log(config.model.vocabulary), (summary or {}).get("unigram_loss")
-    run_figures.losses(page, history, guessing, unigram, (interval["lower"], interval["value"]) if interval else None)
+    run_figures.losses(page, history, guessing, unigram, found if found and found["lower"] is not None else None)
 
 
 def _proved(summary: Json | None, certified: Json | None) -> Json | None:
@@ -124,7 +130,7 @@ def _add_losses(page: Page, config: Config, history: History, summary: Json | No
             )
             for row in history.evaluations
         ]
-        caption = f"Evaluations, in nats per token at length {config.eval_len}. Only a run's last scores all test text."
+        caption = f"Evaluations, in nats per token at length {config.eval_len}. A run's last scores more text."
         page.table("evaluations", caption, [*columns, Column("test tokens", ",")], rows, folded=True)
     run_figures.other_texts(page, history)
     if summary is not None and "test_loss_by_position" in summary:
@@ -163,7 +169,13 @@ def _add_bounds(page: Page, config: Config, formulas: list[Json], proved: Json |
     unigram = proved["unigram"] if proved else None
     if issued:
         marks = [
-            Mark(sentences.label(each), each["terms"]["empirical"], each.get("lower"), each["value"]) for each in issued
+            Mark(
+                sentences.label(each),
+                each.get("uncapped", each["terms"]["empirical"]),
+                each.get("lower"),
+                sentences.upper_end(each),
+            )
+            for each in issued
         ]
         run_figures.bounds(page, marks, min(each["guessing"] for each in issued), unigram)
     columns = [
@@ -177,13 +189,14 @@ def _add_bounds(page: Page, config: Config, formulas: list[Json], proved: Json |
         (each["name"], each["kind"], "excess risk", None, each["value"], _yes(each["vacuous"]), None, None)
         for each in formulas
     ]
-    rows += [
-        (
-            *(sentences.label(each), each["kind"], each["target"], each["value"], each["terms"]["gap"]),
-            *(_yes(each["vacuous"]), each.get("lower"), _yes(each["value"] < unigram)),
-        )
-        for each in issued
-    ]
+    for each in issued:
+        upper, about = sentences.upper_end(each), (sentences.label(each), each["kind"], each["target"])
+        if upper is None:
+            rows.append((*about, None, None, None, each["lower"], None))
+        else:
+            rows.append(
+                (*about, upper, each["terms"]["gap"], _yes(each["vacuous"]), each.get("lower"), _yes(upper < unigram))
+            )
     caption = f"Upper bounds in nats per token. Guessing costs {guessing:.3f}."
     page.table("bounds", caption + " A bound is vacuous if guessing would meet it.", columns, rows, folded=True)
     if proved is None:

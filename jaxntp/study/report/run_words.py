@@ -7,7 +7,6 @@ from typing import Any
 
 from jaxntp.analysis.certifying import sentences
 from jaxntp.analysis.certifying.assumptions import FEW_DOCUMENTS
-from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
 from jaxntp.analysis.premises import outside_the_class
 from jaxntp.config import Config
 from jaxntp.model.decoder import count_params
@@ -16,40 +15,29 @@ from jaxntp.study.history import History
 Json = dict[str, Any]
 
 
-def answer(config: Config, history: History, summary: Json | None, proved: Json | None) -> str:
+def against_baseline(config: Config, history: History, summary: Json | None) -> str:
     """For a reader who has seen neither paper."""
-    test = history.evaluations[-1]["eval/test_loss"]
-    name, baseline = "guessing", math.log(config.model.vocabulary)
+    last = history.evaluations[-1]
+    test, name, baseline = last["eval/test_loss"], "guessing", math.log(config.model.vocabulary)
     if summary is not None:
         name, baseline = "a model that knows only how common each token is", summary["unigram_loss"]
     words = (
-        f"On text that it was not trained on, this model does {'better' if test < baseline else 'no better'} than "
-        f"{name}: its loss is {test:.3f} nats per token, against {baseline:.3f}. Lower is better."
+        f"Lower is better. With every test token weighing alike, as in the curves below, the loss is {test:.3f} nats "
+        f"per token. That is {'better' if test < baseline else 'no better'} than {name}, at {baseline:.3f}."
     )
-    if proved is None:
-        return words
-    interval = sentences.intervals(proved)[1]
-    words = (
-        f"{words} {sentences.with_probability(proved['delta'])}, its loss on new text from the same source is between "
-        f"{rounded_down(interval['lower'], 3)} and {rounded_up(interval['value'], 3)}. That too is an average over "
-        "tokens; “What is proved” has the one over documents, which the command line prints, and the assumptions."
-    )
-    if interval["lower"] <= test <= interval["value"]:
-        return words
-    return (
-        f"{words} The {test:.3f} lies outside the interval, because the proof counts copies once, no document for more "
-        f"than {interval['weight_limit']:,} tokens, and none as worse than guessing. Counted so, the test loss is "
-        f"{interval['measured']:.3f}."
-    )
+    if last["eval/test_tokens"] < (whole := (summary or {}).get("test_split_tokens", 0)):
+        words += (
+            f" Both are of a random sample of {last['eval/test_tokens']:,} of the test split's {whole:,} tokens; "
+            "`jaxntp eval` scores all."
+        )
+    return words
 
 
-def on_own_weights(proved: Json | None) -> str | None:
-    if proved is None or ("compressed" in proved and not sentences.intervals(proved)):
-        return None
-    lines = [sentences.statement(proved, proved["unigram"]), *sentences.on_halving(proved)]
+def on_proved(proved: Json) -> str:
+    lines = [sentences.on_confidence(proved)] if proved["bounds"] else []
     if "declared" in proved and not proved["declared"]["finished"]:
-        lines.append(f"That is for the checkpoint of step {proved['declared']['step']:,}.")
-    if near := proved["near_copies"]:
+        lines.append(f"This section is about the checkpoint of step {proved['declared']['step']:,}.")
+    if near := proved.get("near_copies"):
         lines.append(f"Of the test documents, {near['share']:.1%} have a near-copy among the training documents.")
     return " ".join(lines)
 
@@ -76,6 +64,8 @@ def on_training(config: Config, record: Json, history: History, summary: Json | 
         lines.append("These losses are of the mixture's documents pooled, each part by its size and not by its weight.")
     if config.data.test:
         lines.append("The test text is another corpus, so the gap includes the difference between the two.")
+    elif record.get("split") == "end":
+        lines.append("The test text is the end of the corpus, so the gap includes how that differs from the rest.")
     elif splits["test"]["documents"] < FEW_DOCUMENTS:
         lines.append(
             f"The test split has only {splits['test']['documents']:,} documents, and which ones they are can by itself "
@@ -104,26 +94,8 @@ def on_theorem(measured: Json | None, config: Config) -> str:
     )
 
 
-def on_certificates(certified: Json | None, config: Config) -> str:
+def on_certificates(certified: Json | None) -> str:
     if certified is None:
-        return "`jaxntp certify` compresses the model, and adds bounds from its training text alone to this page."
-    if on_change := sentences.on_change(certified):
-        return " ".join(on_change)
-    about: dict[str, tuple[str, ...]] = {
-        "after the training text's own contexts": ("token", "freedman"),
-        "on fresh documents": ("document", "held_out"),
-    }
-    if config.data.test:
-        about |= {"on fresh documents": ("document",), "on fresh documents like those of data.test": ("held_out",)}
-    clauses = []
-    for where, names in about.items():
-        useful = [each for each in certified["bounds"] if each["name"] in names and not each["vacuous"]]
-        best = min(useful, key=lambda each: each["value"], default=None)
-        clause = f"at most {rounded_up(best['value'], 3)} {where}" if best else f"not certified {where}"
-        verdict = best and sentences.verdict(best, certified["unigram"])
-        clauses.append(f"{clause} (which {verdict})" if verdict else clause)
-    return (
-        f"Compressed to {certified['compressed']['bytes']:,} bytes and smoothed, the model's expected loss is "
-        f"{', and '.join(clauses)}. That holds with probability at least 1 − {certified['delta']:g}, under the "
-        "assumptions below."
-    )
+        return "`jaxntp certify` compresses the model, and adds a bound from its training text alone to this page."
+    size = f"`jaxntp certify` compressed the model to {certified['compressed']['bytes']:,} bytes."
+    return " ".join(sentences.on_change(certified) or [size, sentences.on_compressed(certified)])

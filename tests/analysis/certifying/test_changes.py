@@ -1,6 +1,7 @@
 """Fine-tunes of a frozen base: what is trained, and what its certificate pays for."""
 
 import hashlib
+import html
 import json
 import math
 import shutil
@@ -116,16 +117,14 @@ def test_each_bound_from_training_text_pays_for_the_changes_file_alone(tuned):
     assert report["compressed"]["base"]["train_loss"] == pytest.approx(base.sum() / real.sum(), abs=1e-5)
     assert report["compressed"]["train_loss"] == pytest.approx(coded.sum() / real.sum(), abs=1e-5)
     assert report["compressed"]["train_loss"] < report["compressed"]["base"]["train_loss"] - 0.1
-    alpha = min(bounds["token"], bounds["freedman"], key=lambda each: each["value"])["smoothing"]
+    alpha = bounds["freedman"]["smoothing"]
     alike = -np.log((1 - alpha) * np.exp(-base[real]) + alpha / 258).mean()
     assert f"α = {alpha:g}" in (said := sentences.on_change(report)[0]) and f"{alike:.3f} if smoothed alike" in said
     before, after = (np.minimum(each.sum(1) / real.sum(1), math.log(258)) for each in (base, coded))
-    options = {"low": 0, "high": math.log(258), "delta": 0.1 / 64, "bits": bits}
+    options = {"low": 0, "high": math.log(258), "delta": 0.1, "bits": bits}
     assert bounds["training_betting"]["value"] == pytest.approx(mean_interval(after, **options)[1], abs=1e-5)
     assert report["gain"]["lower"] == pytest.approx(mean_interval((before - after).clip(0), **options)[0], abs=1e-5)
     assert "independent of the counted training text" in " ".join(bounds["freedman"]["assumptions"])
-    parts = [part for each in report["bounds"] for part in (each, each["top_1_error"], each["top_10_error"])]
-    assert sum(part["delta"] for part in [*parts, report["gain"]]) + 2 * 0.05 / 12 == pytest.approx(0.05)
 
 
 @pytest.mark.slow
@@ -134,11 +133,9 @@ def test_the_summary_and_the_report_carry_the_interval_that_certify_gives(tuned)
     for early, late in zip(run.summary["certificate"]["bounds"], report["bounds"][-2:], strict=True):
         assert (early["lower"], early["value"]) == pytest.approx((late["lower"], late["value"]), abs=1e-6)
     page = (run.path / "report.html").read_text()
-    assert (
-        f"{early['more_to_halve']:,} the second" in page
-        and "training text alone" in page
-        and "between" in run._repr_html_()
-    )
+    statement = html.escape(run.summary["headline"]["statement"])
+    assert report["statement"] == run.summary["headline"]["statement"] and "training text alone" in page
+    assert statement in page and statement in run._repr_html_()
 
 
 @pytest.mark.slow
@@ -149,8 +146,8 @@ def test_the_export_is_merged_and_the_bundle_needs_its_very_base(tuned, tmp_path
     np.testing.assert_allclose(jaxntp.load(tmp_path / "merged").logits(ids), run.model.logits(ids), atol=1e-5)
     bundle = shutil.copytree(run.path / "certificate", tmp_path / "published")
     moved = shutil.copytree(run.config.train.init_from, tmp_path / "moved")
-    status, out, _ = command("certify", "--verify", bundle, "--base", moved)
-    assert status == 0 and "training text alone" in out and "taken on trust" in out
+    status, out, _ = command("certify", "--verify", bundle, "--base", moved, "--weights", tmp_path / "merged")
+    assert status == 0 and "training text alone" in out and "Verified" in out
     for words, message in ((["--verify", bundle], "SHA-256"), ([run.path], "no longer holds the weights")):
         status, _, err = command("certify", *words, "--base", tmp_path / "merged")
         assert status == 2 and message in err
@@ -179,7 +176,7 @@ def test_a_base_that_saw_the_training_text_voids_its_bounds_and_one_that_saw_a_p
         found = assumptions.standings(protocols.CURRENT, config, corpus.record(), declared, test_documents=1)
         return corpus, declared["base_saw_hashes"], {name for name, each in found.items() if each.refusal}
 
-    assert standing(tiny_run)[2] == {"document", "token", "freedman", "training_betting", "gain"}
+    assert standing(tiny_run)[2] == {"freedman", "training_betting", "gain"}
     half = data.open_corpus(load_config(None, [*tiny_settings, "data.fraction=0.5"]).data, vocab_size=300)
     half.save(shutil.copytree(tiny_run, tmp_path / "half"))
     corpus, ends, withheld = standing(tmp_path / "half")
@@ -195,7 +192,7 @@ def test_a_base_that_saw_the_same_file_cut_otherwise_is_known_also_once_it_is_go
     data.open_corpus(load_config(None, [*words, "data.documents=paragraph"]).data, vocab_size=300).save(base)
     config = load_config(None, [*words, "data.documents=line"])
     corpus = data.open_corpus(config.data, vocab_size=300)
-    proved = own_weights.for_summary(jaxntp.load(tiny_run), config, corpus, None)
+    proved = own_weights.for_summary(jaxntp.load(tiny_run), config, corpus, None)["certificate"]
     assert not proved["bounds"] and proved["start"]["start_saw_test"] and proved["start"]["base_saw_train"]
     run.write_json("summary.json", {"certificate": proved})
     shutil.rmtree(base)

@@ -10,14 +10,13 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
-from scipy import special
+from scipy import special, stats
 
 import jaxntp
 from jaxntp import UserError, data
-from jaxntp.analysis.certifying import own_weights, sentences
+from jaxntp.analysis.certifying import headline, own_weights, sentences
 from jaxntp.bounds import mean_interval
 from jaxntp.config import MeshConfig
-from jaxntp.config.loading import load_config
 from jaxntp.data.documents import Cut, make_document
 from jaxntp.training.mesh import build_mesh
 
@@ -71,11 +70,22 @@ def test_both_intervals_are_mean_intervals_of_whole_documents_capped_at_guessing
         assert (bound["name"], bound["target"], bound["per"]) == ("betting", "fresh_documents", per)
         assert (bound["samples"], bound["capped"]) == (len(x), 1)
         assert bound["measured"] == pytest.approx(np.average(x, weights=w), abs=1e-5)
-        assert bound["value"] == pytest.approx(mean_interval(x, w, low=0, high=CAP, delta=0.1 / 8)[1], abs=1e-5)
-        assert bound["lower"] == pytest.approx(mean_interval(x, w, low=0, high=CAP, delta=0.1 / 12)[0], abs=1e-5)
-        error = mean_interval(errors / tokens, w, low=0, high=1, delta=0.1 / 64)[1]
+        assert bound["value"] == pytest.approx(mean_interval(x, w, low=0, high=CAP, delta=0.05)[1], abs=1e-5)
+        assert bound["lower"] == pytest.approx(mean_interval(x, w, low=0, high=CAP, delta=0.05)[0], abs=1e-5)
+        error = mean_interval(errors / tokens, w, low=0, high=1, delta=0.1)[1]
         assert bound["top_1_error"]["value"] == pytest.approx(error, abs=1e-3)
     assert report["bounds"][1]["share_past_limit"] == pytest.approx((tokens - 32).clip(0).sum() / tokens.sum())
+    raw, found = nats / tokens, report["headline"]
+    assert found == {
+        "statement": report["statement"],
+        "target": "fresh_documents",
+        "measured": pytest.approx(raw.mean(), abs=1e-5),
+        "lower": report["bounds"][0]["lower"],
+        "upper": report["bounds"][0]["value"],
+        "documents": len(x),
+    }
+    error_bar = stats.t.interval(0.95, len(raw) - 1, raw.mean(), stats.sem(raw))
+    assert [report["error_bar"][key] for key in ("lower", "upper")] == pytest.approx(error_bar, abs=1e-5)
     assert "Only you can know" in " ".join(report["bounds"][0]["assumptions"])
 
 
@@ -114,27 +124,21 @@ def test_a_runs_weight_limit_comes_from_its_training_text_and_other_text_leaves_
     unseen = sorted(set(fresh[1][:30]) - set(trained))
     other = jaxntp.certify(run, write(tmp_path / "mixed.jsonl", [*trained[:20], *unseen]), compress=False)
     assert (other["bounds"][0]["samples"], other["bounds"][1]["weight_limit"]) == (len(unseen), 2048)
-    seen = jaxntp.certify(run, write(tmp_path / "seen.jsonl", trained[:20]), compress=False)
-    assert not seen["bounds"] and "every one of these documents" in seen["statement"]
+    assert other["counted"]["test"]["left_out"] == 20
+    with pytest.raises(UserError, match="trained on all 20 of these documents"):
+        jaxntp.certify(run, write(tmp_path / "seen.jsonl", trained[:20]), compress=False)
 
 
 @pytest.mark.slow
-def test_near_copies_of_training_text_and_an_overlap_that_cannot_be_checked_are_warned_of(
-    tiny_run, tmp_path, monkeypatch
-):
+def test_near_copies_of_training_text_are_not_certified_or_compared_even_with_no_cache(tiny_run, tmp_path, monkeypatch):
     run = jaxntp.open_run(tiny_run)
     corpus = data.reopen_corpus(run.path, run.config.data)
     trained = [corpus.tokenizer.decode(corpus.train[index][1:-1]) for index in range(len(corpus.train))]
-    source = write(tmp_path / "near.jsonl", [f"{text}." for text in trained if len(text) > 35])
-
-    def reports():
-        return jaxntp.certify(run, source, compress=False), jaxntp.compare(run, run, source)
-
-    for report in reports():
-        assert report["near_copies"]["share"] == 1 and "reward memorizing" in report["notes"][0]
+    unseen = ["".join(row) for row in np.random.default_rng(0).choice(list(string.ascii_lowercase), (7, 40))]
+    source = write(tmp_path / "near.jsonl", [*(f"{text}." for text in trained if len(text) > 35), *unseen])
     monkeypatch.setenv("JAXNTP_CACHE", str(tmp_path / "empty"))
-    for report in reports():
-        assert report["near_copies"] is None and "NOT left out" in report["notes"][0]
+    assert jaxntp.certify(run, source, compress=False)["headline"]["documents"] == 7
+    assert jaxntp.compare(run, run, source)["documents"] == 7
     with pytest.raises(UserError, match=r"different corpus.*give --no-compress"):
         jaxntp.certify(run, source)
 
@@ -145,13 +149,35 @@ def test_repeats_count_once_with_a_warning(model, fresh, tmp_path, caplog):
     assert "50.0% of the held-out documents are copies" in caplog.text and "distinct" in report["notes"][0]
 
 
-def test_nan_is_refused_and_pieces_of_a_file_are_not_documents(model, fresh, tmp_path, tiny_run, command):
+def test_nan_is_refused(model, fresh):
     embed = {"tokens": model.params["embed"]["tokens"].at[ord("Z")].set(np.nan)}
     with pytest.raises(UserError, match="NaN"):
         jaxntp.certify(dataclasses.replace(model, params=model.params | {"embed": embed}), fresh[0])
-    (tmp_path / "play.txt").write_text("".join(f"line {number} of one long play\n" for number in range(3000)))
-    status, out, _ = command("certify", tiny_run, "--no-compress", "--data", tmp_path / "play.txt")
-    assert status == 1 and out.startswith("Nothing is proved") and "pieces of a long file" in out
+
+
+def test_a_long_file_gets_numpys_freedman_interval_for_its_own_contexts_and_no_comparison(model, tmp_path):
+    (tmp_path / "play.txt").write_text("".join(f"a cat {number * 7919 % 1009} sat\n" for number in range(400)))
+    report = jaxntp.certify(model, tmp_path / "play.txt")
+    pieces = data.open_store([f"{tmp_path}/play.txt"], model.run_config().data, model.tokenizer).documents
+    losses, entropies = [], []
+    for ids in map(pieces.__getitem__, range(len(pieces))):
+        logits = model.logits(np.pad(ids[:-1], (0, 273 - len(ids))).reshape(-1, 16)).reshape(272, -1)
+        p = special.softmax(np.asarray(logits, np.float64), -1)[: len(ids) - 1]
+        losses += list(-np.log(p[np.arange(len(p)), ids[1:]]))
+        entropies += list(special.entr(p).sum(1))
+    width, bets = math.log(258e9), [0.9, *(2.0**-power for power in range(1, 8))]
+    above, below = (
+        width * min((math.log(8 / 0.025) / len(a) + np.mean(s * a - np.log1p(s * a))) / s for s in bets)
+        for a in np.outer([1, -1], np.subtract(entropies, losses) / width)
+    )
+    mean, found = np.mean(losses), report["headline"]
+    assert (found["target"], found["documents"]) == ("held_out_contexts", len(pieces))
+    assert [found[key] for key in ("lower", "measured", "upper")] == pytest.approx(
+        [mean - below, mean, mean + above], abs=1e-5
+    )
+    assert [each["name"] for each in report["withheld"]] == ["betting"] and "nothing of other text" in found[
+        "statement"
+    ]
     with pytest.raises(UserError, match="pieces of a long file"):
         jaxntp.compare(model, model, tmp_path / "play.txt")
 
@@ -163,28 +189,40 @@ def test_a_hugging_face_folder_needs_text_and_gets_the_runs_figures(model, fresh
     before = sorted((tmp_path / "hf").iterdir())
     status, out, _ = command("certify", tmp_path / "hf", "--data", fresh[0], "--length", 16)
     lead, rest = out.split("\n", 1)
-    assert status == 0 and lead == jaxntp.certify(model, fresh[0])["statement"] and rest.startswith("\nAssumed:")
-    assert "beats guessing, but not a unigram model" in lead and sorted((tmp_path / "hf").iterdir()) == before
+    assert status == 0 and lead == jaxntp.certify(model, fresh[0])["statement"] and "an estimate" in rest.split("\n")[0]
+    assert "beats guessing, but not a unigram model" in rest and sorted((tmp_path / "hf").iterdir()) == before
 
 
-def test_near_copies_are_reported_in_the_summary_until_the_split_keeps_them_together(tiny_run, tiny_settings, tmp_path):
-    rng = np.random.default_rng(0)
-    originals = ["".join(rng.choice(list(string.ascii_lowercase), 60)) for _ in range(20)]
-    source = write(tmp_path / "near.jsonl", [f"{text}{number}" for text in originals for number in range(8)])
-    model, found = jaxntp.load(tiny_run), {}
-    for split in ("document", "cluster"):
-        config = load_config(None, [*tiny_settings, f"data.train={source}", f"data.split={split}"])
-        corpus, mesh = data.open_corpus(config.data, vocab_size=300), build_mesh(MeshConfig(data=1), model.config)
-        found[split] = own_weights.for_summary(model, config, corpus, mesh), len(corpus.test)
-    (plain, _), (clustered, held_out) = found.values()
-    assert plain["near_copies"]["share"] == 1 and "data.split=cluster" in plain["notes"][0]
-    assert clustered["near_copies"]["share"] == 0 and clustered["bounds"][0]["samples"] == held_out / 8
+def test_a_summary_scores_the_first_documents_that_fit_its_budget_and_otherwise_agrees_with_certify(
+    tiny_run, monkeypatch
+):
+    model = jaxntp.load(tiny_run)
+    config, mesh = model.run_config(), build_mesh(MeshConfig(data=1), model.config)
+    corpus, certified = data.reopen_corpus(tiny_run, config.data), jaxntp.certify(tiny_run, compress=False)
+    whole = own_weights.for_summary(model, config, corpus, mesh)
+    assert all(whole[key] == pytest.approx(certified[key], abs=1e-6) for key in ("headline", "error_bar"))
+    assert whole["certificate"]["unscored"] == 0
+
+    monkeypatch.setattr(own_weights, "_LEAST_SUMMARY_TOKENS", 1)
+    monkeypatch.setattr(type(config), "last_eval_rows", 8)
+    brief, test = own_weights.for_summary(model, config, corpus, mesh), corpus.test.select(~corpus.test.repeats)
+    nats, _, tokens = scored(model, [corpus.tokenizer.decode(test[index][1:-1]) for index in range(len(test))])
+    fit = tokens.cumsum() <= 8 * 16
+    assert 1 < brief["headline"]["documents"] == fit.sum() == len(test) - brief["certificate"]["unscored"] < len(test)
+    assert brief["headline"]["measured"] == pytest.approx((nats / tokens)[fit].mean(), abs=1e-5)
+    assert f"{(~fit).sum()} more held-out documents went unscored" in headline.beside(brief["certificate"])
 
 
 def test_printed_bounds_are_rounded_outwards_and_a_small_delta_is_not_certainty():
-    bound = {"name": "betting", "lower": 2.0009, "value": 3.0001, "samples": 1, "guessing": 7, "vacuous": False}
-    lead = sentences.statement({"delta": 1e-9, "bounds": [bound]}, 5)
-    assert "1 − 1e-09" in lead and "between 2.000 and 3.001" in lead and "unigram" not in lead
+    bound = {"name": "betting", "target": "fresh_documents", "measured": 2.5, "lower": 2.0009, "value": 3.0001}
+    bound |= {"samples": 1, "width": 7, "capped": 0, "vacuous": False}
+    lead = headline.of({"delta": 1e-9, "bounds": [bound]})["statement"]
+    assert "1 − 1e-09" in lead and "between 2.000 and 3.001" in lead
+    assert [sentences.with_probability(delta).split()[-1] for delta in (0.05, 0.07, 0.05 / 45)] == [
+        "95%",
+        "93%",
+        "99.8888%",
+    ]
 
 
 @pytest.mark.slow

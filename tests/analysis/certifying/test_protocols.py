@@ -91,8 +91,8 @@ def test_a_fifth_kind_in_a_later_protocol_leaves_stored_bundles_verifying(releas
     assert (document["bits"], token["bits"]) == pytest.approx((bits, bits + 40))
 
     for folder, name in ((silent, "jaxntp-1"), (naming, "jaxntp-1"), (released, "later")):
-        problems, recomputed, largest, _ = verify(folder)
-        assert (problems, recomputed["protocol"]["name"]) == ([], name) and largest < 1e-5
+        outcome = verify(folder)
+        assert outcome.verified and outcome.recomputed["protocol"]["name"] == name and outcome.largest_difference < 1e-5
 
 
 @pytest.mark.parametrize("share", ["1/2", "1/13", 0.5])

@@ -75,5 +75,8 @@ def test_copies_count_once_across_blocks_and_what_a_tokenizer_can_have_seen_neve
     monkeypatch.setattr(counted, "_BLOCK", 2)
     documents, tokenizer = as_documents(TEXTS, hashes=[1, 2, 2, 2, 2, 5, 7, 9]), ByteTokenizer()
     assert [int(h) for block in counted.Counted(documents, tokenizer) for h in block.hashes] == [1, 2, 5, 7, 9]
+    budgets = {0: [1], 2: [1], 3: [1, 2], 9: [1, 2], 10: [1, 2, 5], 40: [1, 2, 5, 7], 41: [1, 2, 5, 7, 9]}
+    for tokens, hashes in budgets.items():
+        assert [int(h) for block in counted.Counted(documents, tokenizer).first(tokens) for h in block.hashes] == hashes
     tokenizer.fit = Fit("another corpus", 7)
     assert counted.Counted(documents, tokenizer).size() == (3, 1 + 2 + 7)
