@@ -29,7 +29,7 @@ def choose_execution(model: ModelConfig, length: int, mesh: Mesh) -> Execution:
     A model may be scored on another device, or in another type, than it was trained with. If its kernel cannot run
     here, or could only be interpreted, `blocked` takes its place: the user may have named it to avoid another kernel.
     """
-    execution, device = _untuned(model, mesh), mesh.local_devices[0]
+    execution, device = _untuned(model, mesh, scoring=True), mesh.local_devices[0]
     shape = _shape(model, length, execution, rows_per_pass(model, length, execution))
     if model.attention not in ("auto", "reference", "blocked"):
         runs_here = device.platform != "cpu" and bool(candidates(model.attention, shape, device)[0])
@@ -84,8 +84,8 @@ def _circumstances(config: Config, mesh: Mesh) -> dict[str, Any]:
     return {"requested": config.model.attention, "device_kind": mesh.local_devices[0].device_kind}
 
 
-def _untuned(model: ModelConfig, mesh: Mesh) -> Execution:
-    return Execution(model.attention, choose_dtype(model, mesh.local_devices[0]), mesh)
+def _untuned(model: ModelConfig, mesh: Mesh, *, scoring: bool = False) -> Execution:
+    return Execution(model.attention, choose_dtype(model, mesh.local_devices[0], scoring=scoring), mesh)
 
 
 def _shape(model: ModelConfig, length: int, execution: Execution, rows: int) -> Shape:
