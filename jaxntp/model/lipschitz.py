@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 from jaxtyping import Array, Float
 
 from jaxntp.config import ModelConfig
@@ -40,6 +41,7 @@ def shift_stretch(shares: Float[Any, "*stack channels"]) -> Float[Any, "*stack"]
     return abs(1 - shares).max(-1) + abs(shares).max(-1)
 
 
+@jax.default_matmul_precision("highest")  # or an accelerator would round the operands, and the proof with them
 def chain(params: Params, config: ModelConfig, spectral_norms: Callable[[Any], Any]) -> Chain:
     """In the weights' own library and type: JAX in a step, NumPy in float64 for a proof.
 
