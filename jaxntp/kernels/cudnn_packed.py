@@ -1,7 +1,7 @@
 """cuDNN's packed layout, for Hopper and later GPUs. It takes each document's offset and length in place of a mask.
 
-A call has a fixed number of slots for documents, and cuDNN's scratch memory grows with that number. So one call takes
-the first few documents of every sequence, which is usually all of them, and a loop makes further calls if any are
+A call has a fixed number of slots for documents, and keeps softmax statistics of a whole sequence for each. So one call
+takes the first documents of every sequence, which is usually all of them, and a loop makes further calls if any are
 left. The loop sorts the tokens by document, so it also serves sequences in which an id comes back after a gap.
 """
 
@@ -29,7 +29,7 @@ def attend(inputs: Inputs, *, scale: float | None = None) -> tuple[Array, Array]
 
 
 def documents_per_call(length: int) -> int:
-    return min(max(length // 128, 8), 32)
+    return min(max(length // 64, 8), 32)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
