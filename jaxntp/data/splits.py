@@ -67,7 +67,7 @@ def split(store: Store, test_store: Store | None, tokenizer: Tokenizer, config: 
         train, test = in_clusters(store, ~is_fitted & ~is_test), in_clusters(store, is_test)
     else:
         return split(store, None, tokenizer, dataclasses.replace(config, split="document"), name)
-    if not len(train):
+    if not len(train) or not len(test):
         raise _too_few(store.documents, name, config)
 
     fitted = store.documents.select(is_fitted)

@@ -21,7 +21,7 @@ from jaxntp.data.run_corpus import run_corpus, trained_store
 from jaxntp.data.splits import split
 from jaxntp.data.store.format import Documents, Store, read_versioned
 from jaxntp.data.store.preparing import open_store
-from jaxntp.data.tokenizers.kinds import Tokenizer
+from jaxntp.data.tokenizers.kinds import INFO_FILE, Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.data.training_record import TrainedText, overlap, read_record, trained_text, unknown_text, write_record
 
@@ -51,19 +51,20 @@ def training_history(model: epath.PathLike | None, at_hand: Store | None = None)
 
     A run from before there were records knows only if its tokens are still in its folder, the cache or `at_hand`.
     """
-    texts, visited = [], set()
+    texts: list[TrainedText] = []
+    visited = set()
     while model is not None and (run := epath.Path(model)) not in visited:
         visited.add(run)
         if (recorded := read_record(run)) is not None:
             return texts + recorded
-        if not (run / RECORD_FILE).exists():
+        if not ((run / RECORD_FILE).exists() and (run / INFO_FILE).exists()):
             if run.is_absolute() and not run.exists():
                 reason = f"The starting weights ({run}) are gone, and there is no record of what they were trained on."
                 texts.append(unknown_text({}, reason))
             break
         config = load_config(os.fspath(run / "config.yaml")) if (run / "config.yaml").exists() else None
-        texts.append(_from_tokens(run, config and config.data, at_hand))
-        model = config and config.train.init_from
+        texts.append(_from_tokens(run, config.data if config else None, at_hand))
+        model = config.train.init_from if config else None
     return texts
 
 

@@ -115,3 +115,8 @@ def test_pieces_chosen_by_hash_support_nothing_and_nor_does_a_tokenizer_that_saw
     corpus = corpus_of(source, tokenizer=str(tmp_path / "tokenizer"), test_share=0.5)
     assert set(pieces(corpus, corpus.test)) & set(pieces(by_hash, by_hash.tokenizer_share))
     assert corpus.held_out.target is None and "tokenizer" in corpus.held_out.reason
+
+
+def test_one_document_has_no_end_to_hold_out(jsonl):
+    with pytest.raises(UserError, match=r"too few different documents \(1\)"):
+        corpus_of(jsonl(["only one"]), split="end", tokenizer="bytes")

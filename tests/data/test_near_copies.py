@@ -8,6 +8,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import tokenizers
 
 from jaxntp import data
 from jaxntp.config.data import DataConfig, MixturePart
@@ -191,7 +192,9 @@ def test_a_documents_sketch_depends_on_neither_its_neighbours_nor_its_spacing_no
     texts = [*prose(40, words=80), "a", "sixteen bytes here", "x\ny", *families(2, 1)]
     together, alone = sketch(texts), [sketch([text]) for text in texts]
     trained = corpus_of(jsonl, prose(200), tokenizer=None).tokenizer
-    for other in (map(np.concatenate, zip(*alone, strict=True)), sketch(texts, trained)):
+    (backend := tokenizers.ByteLevelBPETokenizer()).train_from_iterator(texts, vocab_size=290, show_progress=False)
+    in_tokens = [sketch(texts, each) for each in (trained, data.HuggingFaceTokenizer(backend.to_str().encode()))]
+    for other in (map(np.concatenate, zip(*alone, strict=True)), *in_tokens):
         np.testing.assert_equal(list(other), list(together))
     np.testing.assert_equal(sketch([f" {text.replace(' ', '  ')}\t" for text in texts]), together)
 

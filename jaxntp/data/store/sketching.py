@@ -71,8 +71,10 @@ def sketches_of(store: Store) -> Sketches:
     """A store that came without them is sketched once, into the cache."""
     if store not in _opened:
         described = store.manifest.get("sketches")
-        intact = described and _is_intact(store.folder, described)
-        _opened[store] = Sketches.read(store.folder, described) if intact else _cached(store)
+        if described and _is_intact(store.folder, described):
+            _opened[store] = Sketches.read(store.folder, described)
+        else:
+            _opened[store] = _cached(store)
     return _opened[store]
 
 

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxntp.config.data import Split
+from jaxntp.data.documents import Document
 from jaxntp.data.readers.sources import Text
 from jaxntp.data.store.format import COLUMNS, Documents
 from jaxntp.data.store.sketching import Method, Sketches, in_batches, write_sketches
 from jaxntp.data.store.writing import encoded
 from jaxntp.data.tokenizers.kinds import ByteTokenizer, Tokenizer
-from jaxntp.data.tokenizers.training import tokenizer_part, train_tokenizer
+from jaxntp.data.tokenizers.training import check_trainable, tokenizer_part, train_tokenizer
 
 
 class TokenizerShare(NamedTuple):
@@ -39,6 +40,8 @@ def given_or_trained(
     """
     if isinstance(tokenizer, Tokenizer):
         return tokenizer, None
+    check_trainable(tokenizer)
+    documents: Iterator[Document]
     documents = itertools.chain.from_iterable(text.documents("sampling for the tokenizer") for text in texts)
     method: Method = "document"
     described, one_in = None, 20

@@ -33,17 +33,20 @@ def check_vocabulary(vocab_size: int) -> None:
         )
 
 
+def check_trainable(vocab_size: int) -> None:
+    if vocab_size < SMALLEST_VOCABULARY:
+        raise UserError(
+            f"A tokenizer of {vocab_size} tokens cannot be trained: the 256 bytes and the markers come first. "
+            f"Ask for at least {SMALLEST_VOCABULARY}, or use the tokenizer `bytes`, which has 258."
+        )
+
+
 def tokenizer_part(documents: Iterable[Document], vocab_size: int, one_in: int = 20) -> dict[int, str]:
     """By content hash, the text of the documents with the highest hashes.
 
     That is `one_in` of them and at least one, but no more once there is enough text for the vocabulary. Whether a
     document is taken depends only on those above it, so the part says nothing about the documents that it leaves.
     """
-    if vocab_size < SMALLEST_VOCABULARY:
-        raise UserError(
-            f"A tokenizer of {vocab_size} tokens cannot be trained: the 256 bytes and the markers come first. "
-            f"Ask for at least {SMALLEST_VOCABULARY}, or use the tokenizer `bytes`, which has 258."
-        )
     enough, first_hash = min(_CHARACTERS_PER_PIECE * vocab_size, _MOST_CHARACTERS), HASHES - HASHES // one_in
     texts: dict[int, str] = {}
     hashes: list[int] = []
