@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 from jaxntp.data.places import Place, Stamp, in_bucket, stamp
@@ -27,7 +28,7 @@ def file_digest(path: Place, known: Stamp | None = None) -> str:
     before = known or stamp(path)
     note = None
     if (before.size > _REMEMBER_ABOVE or in_bucket(path)) and _shows_every_edit(path, before):
-        note = cache_folder() / "digests" / digest_of([os.fspath(path), *before])
+        note = _note(path, before)
         if note.exists() and len(noted := note.read_bytes()) == 64:
             return noted.decode()
     with path.open("rb") as file:
@@ -35,6 +36,17 @@ def file_digest(path: Place, known: Stamp | None = None) -> str:
     if note is not None:
         write_file(note, digest.encode())
     return digest
+
+
+def remember_digest(path: Path, digest: str) -> None:
+    """Of a file that was hashed as it was written, so that its first reader need not pass over it."""
+    if (written := stamp(path)).size > _REMEMBER_ABOVE:
+        write_file(_note(path, written), digest.encode())
+
+
+def _note(path: Place, known: Stamp) -> Path:
+    name = os.fspath(path) if in_bucket(path) else os.path.realpath(path)
+    return cache_folder() / "digests" / digest_of([name, *known])
 
 
 def _shows_every_edit(path: Place, known: Stamp) -> bool:

@@ -117,6 +117,14 @@ def test_a_digest_is_remembered_only_under_a_stamp_that_an_edit_would_change(tmp
         assert found == [hashlib.sha256(content).hexdigest() for content in (b"old", b"old" if remembered else b"new")]
 
 
+def test_a_corpus_that_was_prepared_here_opens_without_a_pass_over_its_arrays(tmp_path, jsonl, monkeypatch):
+    monkeypatch.setattr(digests, "_REMEMBER_ABOVE", 0)
+    monkeypatch.setattr(digests, "_CLOCK_TICK_NS", 0)
+    jaxntp.prepare(jsonl(["one text", "another"]), tmp_path / "out", tokenizer="bytes")
+    monkeypatch.setattr(digests.hashlib, "file_digest", lambda *_: pytest.fail("a file was hashed again"))
+    assert len(jaxntp.data.prepared_store([str(tmp_path / "out")]).documents) == 2
+
+
 @pytest.mark.parametrize(
     ("options", "message"), [({"share": (3, 3)}, "from 0 to 2"), ({"join": True, "tokenizer": None}, "one --tokenizer")]
 )

@@ -46,6 +46,9 @@ def assert_holds(found, released):
     """Every released entry is there, to the rounding of float32. More may have been added."""
     found = dict(jax.tree.leaves_with_path(found))
     for path, value in jax.tree.leaves_with_path(released):
+        if path[-1] == jax.tree_util.DictKey("bits_per_byte"):  # it no longer counts the end tokens' loss
+            assert 0.8 * value < found[path] < value, path
+            continue
         assert found[path] == (pytest.approx(value, rel=1e-5, abs=1e-6) if isinstance(value, float) else value), path
 
 

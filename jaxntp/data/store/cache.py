@@ -15,7 +15,7 @@ from typing import Any
 from jaxntp import progress
 from jaxntp.config.data import Split
 from jaxntp.data import locks
-from jaxntp.data.digests import digest_of, file_digest
+from jaxntp.data.digests import digest_of, file_digest, remember_digest
 from jaxntp.data.places import Place
 from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.store.format import (
@@ -74,7 +74,10 @@ def made_once(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Store:
             raise
         confirm()
         (folder / UNFINISHED).replace(folder / MANIFEST)
-    return Store(folder, just_written=True)
+    store = Store(folder, just_written=True)
+    for name, digest in store.manifest["files"].items():
+        remember_digest(folder / name, digest)
+    return store
 
 
 def _sound_store(folder: Path) -> Store:
