@@ -152,7 +152,8 @@ def test_a_run_on_a_t4_skips_steps_says_so_and_resumes_exactly(settings, on_a_t4
     status, _, err = command("train", *settings, "--out", whole)
     rows, summary = list(read_metrics(whole)), json.loads((whole / "summary.json").read_text())
     skipped = [row["step"] for row in rows if row["train/skipped"]]
-    assert status == 0 and "step 1 is skipped" in err and (whole / "report.html").exists()
+    assert status == 0 and "step 1 is skipped" in err
+    assert f"overflowed float16 in {len(skipped)} of the steps" in (whole / "report.html").read_text()
     assert summary["dtype"] == "float16" and 2 <= summary["skipped_steps"] == len(skipped) < 9
     assert rows[-1]["train/loss"] < rows[0]["train/loss"]
     assert b"train/loss_scale" in next((whole / "tensorboard").iterdir()).read_bytes()

@@ -137,3 +137,16 @@ def test_doctor_on_two_hosts_prints_one_report_of_all_devices(two_hosts):
     (out, _), (silent, _) = outputs(two_hosts("doctor", "model.layers=1", "data.seq_len=16", "--json"))
     report = json.loads(out)
     assert (report["healthy"], report["devices"]["count"], report["devices"]["hosts"], silent) == (True, 4, 2, "")
+
+
+@pytest.mark.slow
+def test_two_hosts_take_a_run_into_float16_and_keep_one_checkpoint_under_brackets(
+    two_hosts, tiny_settings, tiny_run, tmp_path
+):
+    run, settings = tmp_path / "run[1]", [*tiny_settings, "train.keep_checkpoints=1"]
+    train(load_config(None, [*settings, "mesh.data=1"]), run, stop_after=lambda row: row["step"] == 4)
+    outputs(two_hosts("train", *settings, "model.dtype=float16", "train.profile=true", "--out", run))
+    found, expected = ([row["train/loss"] for row in read_metrics(each)] for each in (run, tiny_run))
+    np.testing.assert_allclose(found, expected, rtol=2e-3)
+    assert [folder.name for folder in (run / "checkpoints").iterdir()] == ["12"]
+    assert (run / "checkpoints/12/loss_scale/manifest.ocdbt").exists() and any((run / "profile").rglob("*.xplane.pb"))

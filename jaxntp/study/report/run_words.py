@@ -49,6 +49,8 @@ def on_training(config: Config, record: Json, history: History, summary: Json | 
         + ("" if summary else f" of {config.train.steps:,}, and is unfinished,")
         + f" on {splits['train']['documents']:,} documents."
     ]
+    if skipped := (summary or {}).get("skipped_steps"):
+        lines.append(f"The gradient overflowed float16 in {skipped:,} of the steps, which changed no weight.")
     if not history.evaluations:
         return [*lines, "It has not been evaluated yet."]
     last = history.evaluations[-1]
