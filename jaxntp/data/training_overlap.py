@@ -17,10 +17,9 @@ from jaxntp.config.loading import load_config
 from jaxntp.data.corpus import RECORD_FILE, Corpus
 from jaxntp.data.held_out import HeldOut, whole_store
 from jaxntp.data.mixing import Mixture
-from jaxntp.data.run_corpus import run_corpus, trained_store
+from jaxntp.data.run_corpus import run_corpus, store_to_score, trained_store
 from jaxntp.data.splits import split
 from jaxntp.data.store.format import Documents, Store, read_versioned
-from jaxntp.data.store.preparing import open_store
 from jaxntp.data.tokenizers.kinds import INFO_FILE, Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.data.training_record import TrainedText, overlap, read_record, trained_text, unknown_text, write_record
@@ -151,7 +150,7 @@ def text_to_score(
 
     They have their own content hashes, and are in that order, so that they are scored alike from any split.
     """
-    store = open_store(sources, config, tokenizer)
+    store = store_to_score(sources, config, tokenizer, run_folder)
     if run_folder is None:
         return Unseen(HeldOut(store.documents, None, "Seen text was not left out.", "document"), 0, None, store)
     record = read_versioned((run := epath.Path(run_folder)) / RECORD_FILE)
