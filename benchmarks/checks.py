@@ -45,6 +45,7 @@ SHAPES = (
 _RUN = (
     *("model.layers=4", "model.heads=4", "model.width=256", "data.seq_len=256", "mesh.data=1"),
     *("train.steps=300", "train.batch_size=32", "train.learning_rate=2e-3"),
+    *("train.eval_every=0", "train.eval_rows=1000000"),  # one evaluation, of all the text, as `jaxntp eval` scores it
 )
 _ROUNDS, _STEPS_A_ROUND = 5, 20
 _SAME_LOSS = 0.02
@@ -141,7 +142,7 @@ def kernel(name: str, shapes: tuple[Shape, ...] = SHAPES) -> Result:
         rows.append({"shape": shape._asdict(), "trials": trials, "left_out": left_out})
     trials = [trial for row in rows for trial in row["trials"]]
     if not trials:
-        return {"status": "skipped", "summary": "; ".join(rows[0]["left_out"].values())}
+        return {"status": "skipped", "summary": "; ".join(dict.fromkeys(rows[0]["left_out"].values()))}
     faults = [f"{each['name']}: {each['fault']}" for each in trials if each["fault"]]
     summary = f"{len(trials) - len(faults)} of {len(trials)} match the reference; at the first shape, "
     return _result(not faults, "; ".join([summary + _times(rows[0]["trials"]), *faults[:1]]), shapes=rows)

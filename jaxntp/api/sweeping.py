@@ -13,7 +13,7 @@ from jaxntp.api.calling import Sources, calling, sources
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.loading import dotted
 from jaxntp.runs.folder import RunFolder
-from jaxntp.study.sweeps.design import load_sweep
+from jaxntp.study.sweeps.design import load_sweep, read_sweep
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ def sweep(
     """Train the runs of a sweep preset or YAML file in `out`, and write their report. The same call again resumes.
 
     Gives `{cells: [{index, name, seed, folder, status}]}`; a cell that failed has its `reason`, and stops no other.
+    One that is finished has a `headline`, as a run's summary does, with its `delta`; together they hold at 95%.
     `overrides` are for all runs that do not set their own. `cell` runs one alone, and `list` none.
     """
     with calling(progress):
@@ -56,4 +57,14 @@ def sweep(
                 row |= status
             if cell is None and any(row["status"] != "failed" for row in rows.values()):
                 hosts.on_first(lambda: _log.info("The report is %s", write_report(folder)))
+            hosts.together(lambda: _add_headlines(rows.values(), folder))
     return {"cells": [*rows.values()]}
+
+
+def _add_headlines(rows: Iterable[dict[str, Any]], folder: RunFolder) -> None:
+    from jaxntp.study.sweeps import proved
+
+    share = proved.share(read_sweep(folder))
+    for row in rows:
+        if row["status"] != "failed":
+            row["headline"] = proved.read(RunFolder(folder.path / row["folder"]), share)

@@ -51,6 +51,22 @@ def _print_cells(rows: list[dict[str, Any]], as_json: bool) -> None:
         return print_json({"cells": rows})
     columns = [key for key in ("name", "seed", "index", "status") if key in rows[0]]
     print_table(columns, [[printable(str(row[key])) for key in columns] for row in rows])
+    if finished := [row for row in rows if "headline" in row]:
+        _print_intervals(finished)
     for row in (row for row in rows if "reason" in row):
         stdout.print(printable(f"Cell {row['index']} ({row['name']}, seed {row['seed']}) failed: {row['reason']}"))
     return None
+
+
+def _print_intervals(rows: list[dict[str, Any]]) -> None:
+    from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
+    from jaxntp.study.sweeps import proved
+
+    table = []
+    for row in rows:
+        if (found := row["headline"]) and found["lower"] is not None:
+            ends = rounded_down(found["lower"], 3), "-" if found["upper"] is None else rounded_up(found["upper"], 3)
+            table.append([printable(row["name"]), row["seed"], found["target"], f"{found['measured']:.3f}", *ends])
+    if table:
+        print_table(["name", "seed", "target", "loss", "at least", "at most"], table)
+    stdout.print(proved.statement([row["headline"] for row in rows]), soft_wrap=False)

@@ -93,12 +93,22 @@ def test_the_first_checks_pass_on_a_cpu_from_a_checkout_that_is_not_installed(tm
     assert subprocess.run([python, "-c", "import jaxntp_presets"], **options, capture_output=True).returncode
 
     small = "model.layers=1 model.width=32 model.heads=2 model.vocab_size=258 model.attention=blocked data.seq_len=32"
-    small += " data.tokenizer=bytes data.max_documents=40 train.batch_size=16 train.steps=120 train.learning_rate=0.01"
-    names = ["speed", "training", "float16", "race-cudnn"]
-    command = [python, "-m", "benchmarks.gpu_check", *small.split(), "--cpu", "--minutes=60", "--only", *names]
+    small += " data.tokenizer=bytes data.max_documents=20 train.batch_size=16 train.steps=120 train.learning_rate=0.01"
+    names = ["speed", "training", "race-cudnn"]
+    command = [
+        python,
+        "-m",
+        "benchmarks.gpu_check",
+        *small.split(),
+        "model.dtype=float16",
+        "--cpu",
+        "--minutes=60",
+        "--only",
+        *names,
+    ]
     finished = subprocess.run(command, **options, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     results = json.loads((tmp_path / "checkout/build/gpu-check.json").read_text())["checks"]
-    assert [results[name]["status"] for name in names] == ["passed"] * 3 + ["skipped"]
+    assert [results[name]["status"] for name in names] == ["passed"] * 2 + ["skipped"]
     assert "tracking on" in results["speed"]["summary"] and "goal" not in results["speed"]["summary"]
-    assert results["training"]["profiles"] and results["float16"]["run"]["dtype"] == "float16"
+    assert results["training"]["profiles"] and results["training"]["run"]["dtype"] == "float16"

@@ -153,4 +153,33 @@ def test_unequal_seeds_are_said_and_only_the_shared_ones_are_paired(swept, comma
     shutil.rmtree(out / "short/seed-0")
     assert command("report", out)[0] == 0
     assert "do not all have the same seeds" in (out / "report.html").read_text()
-    assert {row["paired seeds"] for row in table(out, "differences")} == {"1"}
+    rows = table(out, "differences")
+    assert {(row["paired seeds"], row["from"], row["to"]) for row in rows} == {("1", "", "")}
+    assert {row["measure"] for row in rows if row["to, documents only"]} == {"train loss", "test loss", "gap"}
+
+
+@pytest.mark.slow
+def test_the_proved_intervals_share_delta_and_are_the_same_in_json_csv_and_on_the_terminal(swept, command):
+    words, out, _, cells = swept
+    finished = [cell for cell in cells if cell["status"] == "finished"]
+    alone = jaxntp.certify(out / finished[0]["folder"], compress=False, delta=0.05 / 6)["headline"]
+    assert finished[0]["headline"] == pytest.approx(alone | {"delta": 0.05 / 6})
+    printed = " ".join(command(*words[:-1], "--out", out)[1].split())
+    for cell, row in zip(finished, table(out, "proved"), strict=True):
+        assert [float(row[key]) for key in ("lower", "delta")] == [cell["headline"]["lower"], 0.05 / 6]
+        assert f"{math.floor(1000 * cell['headline']['lower']) / 1000:.3f}" in printed
+    assert "at least 95%, all 4 intervals hold at once" in printed
+    assert "at least 95%, all 4 intervals hold at once" in (out / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_when_a_sweep_grows_its_intervals_are_proved_again_or_left_out(swept, command, tmp_path):
+    words, out, _, cells = swept
+    out = shutil.copytree(out, tmp_path / "out")
+    assert command(*words, "--out", out, "--seeds", "0,1,2", "--cell", 0)[0] == 0
+    shutil.rmtree(out / cells[1]["folder"] / "checkpoints")
+    assert command("report", out)[0] == 0
+    rows = table(out, "proved")
+    assert [row["delta"] for row in rows] == [str(0.05 / 9), "", str(0.05 / 9), str(0.05 / 9)]
+    assert float(rows[0]["lower"]) < cells[0]["headline"]["lower"]
+    assert "For 1 cell the interval must be computed again" in (out / "report.html").read_text()

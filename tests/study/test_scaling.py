@@ -1,6 +1,7 @@
 """On made-up sweeps whose gaps follow a known power law."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ from scipy import stats
 
 from jaxntp.config import Config, DataConfig, ModelConfig, TrainConfig
 from jaxntp.study.history import History
-from jaxntp.study.sweeps import keys, measures, scaling
+from jaxntp.study.report import key_sections
+from jaxntp.study.report.page import Page
+from jaxntp.study.sweeps import keys, measures, running, scaling
 from jaxntp.study.sweeps.results import AXES, GROUPS, Run, Seed, family
 
 LENGTH, ROWS, SIZE = AXES
@@ -17,7 +20,7 @@ LENGTH, ROWS, SIZE = AXES
 def made_up(
     length=64, gap=0.2, *, documents=(0, 0), seeds=(0,), config=None, parameters=1, last=None, corpus="a", steps=5
 ):
-    """`documents` and `seeds` are added to the losses of each split's groups, and to the test loss of each seed."""
+    """`documents` are added to the losses of each split's groups, and `seeds` to each seed's test loss or losses."""
 
     def scores(shift):
         losses = {
@@ -125,8 +128,72 @@ def test_a_difference_pairs_the_seeds_that_both_have_as_a_paired_t_test_does():
     found = keys.difference(run, baseline)
     expected = stats.ttest_rel([0.8, -0.02, 0.41], [0.7, -0.1, 0.3]).confidence_interval()
     assert found.seeds == 3 and found.by_measure["gap"][1:] == pytest.approx(expected)
-    assert keys.difference(made_up(seeds={9: 0}), baseline) == (0, {})
-    assert keys.difference(made_up(), baseline).by_measure["gradient norm"] == (0, -np.inf, np.inf)
+    assert keys.difference(made_up(seeds={9: 0}), baseline) == (0, {}, {})
+
+
+def test_one_seed_gives_no_interval_over_seeds_and_no_verdict():
+    noise = np.random.default_rng(0).normal(0, 0.01, GROUPS)
+    found = keys.difference(made_up(gap=0.3, seeds=[noise]), made_up(seeds=(0, 0.1)))
+    assert {each[1:] for each in found.by_measure.values()} == {(-np.inf, np.inf)}
+    expected = stats.ttest_1samp(0.1 + noise, 0).confidence_interval()
+    assert found.over_documents["test loss"][1:] == pytest.approx(expected)
+    runs = [made_up(8, 8**-0.5, seeds=(-1e-4, 1e-4)), made_up(64, 64**-0.5)]
+    assert scaling.exponent(runs, LENGTH) == (pytest.approx((-0.5, -np.inf, np.inf)), -0.5, scaling.ONE_SEED)
+
+    page = Page("")
+    key_sections.add_differences(page, runs, runs[0])
+    assert "so it gives no interval" in page.fragment() and "95% estimates" not in page.fragment()
+
+
+def test_the_interval_is_that_of_a_two_way_analysis_of_variance():
+    """The mean squares come from least-squares fits with and without each factor."""
+    rng = np.random.default_rng(0)
+    table = rng.normal(0, 0.05, (4, 1)) + rng.normal(0, 0.1, GROUPS) + rng.normal(0, 0.2, (4, GROUPS))
+    seeds, groups = np.repeat(np.eye(4), GROUPS, 0), np.tile(np.eye(GROUPS), (4, 1))
+
+    def unexplained(*factors):
+        design = np.hstack(factors)
+        return np.square(table.ravel() - design @ np.linalg.lstsq(design, table.ravel())[0]).sum()
+
+    residual, freedoms = unexplained(seeds, groups), np.array([3, GROUPS - 1, 3 * (GROUPS - 1)])
+    terms = [unexplained(groups) - residual, unexplained(seeds) - residual, -residual] / freedoms / table.size
+    expected = stats.t.interval(
+        0.95, terms.sum() ** 2 / (terms**2 / freedoms).sum(), 0.2 + table.mean(), terms.sum() ** 0.5
+    )
+    assert scaling.gap(made_up(seeds=table))[1:] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "spreads", "least", "most"),
+    [
+        *((5, spreads, 0.93, 0.98) for spreads in [(0, 1, 0.5), (0.4, 1, 1), (2, 1, 1), (0.4, 0.2, 3)]),
+        (3, (1, 1, 0.3), 0.9, 0.98),
+        *((2, spreads, 0.94, 1) for spreads in [(0.8, 1, 0.3), (1.4, 1, 2.4)]),
+    ],
+)
+def test_a_difference_is_covered_whether_seeds_documents_or_both_at_once_move_it(count, spreads, least, most):
+    """The cases with two and three seeds are the worst: seeds give most of the variance, but not all."""
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(1000):
+        shared, own = (
+            sum(
+                rng.normal(0, spread, shape)
+                for spread, shape in zip(each, [(count, 1), GROUPS, (count, GROUPS)], strict=True)
+            )
+            for each in [(5, 5, 5), spreads]
+        )
+        pair = made_up(gap=0.3, seeds=shared + own), made_up(gap=0.2, seeds=shared)
+        _, low, high = scaling.weighted_loss(pair, [1, -1], scaling.SPLITS["test loss"])
+        covered.append(low <= 0.1 <= high)
+    assert least <= np.mean(covered) <= most
+
+
+def test_the_pieces_of_one_text_are_grouped_with_their_neighbours_and_near_copies_with_each_other():
+    order = np.random.default_rng(0).permutation(3 * GROUPS)
+    documents = types.SimpleNamespace(starts=5000 + 100 * order, hashes=(order % GROUPS).astype(np.uint64))
+    in_order = running.groups_of(documents, running_text=True)[order.argsort()]
+    assert (np.diff(in_order) >= 0).all() and set(in_order) == set(range(GROUPS))
+    assert len(set(running.groups_of(documents, running_text=False)[order % GROUPS == 7])) == 1
 
 
 def test_the_lines_of_a_key_hold_all_else_fixed_and_end_with_it_unset():

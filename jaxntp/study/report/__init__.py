@@ -12,6 +12,7 @@ from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.study.report import run_page, sweep_page
 from jaxntp.study.sweeps.design import RECORD
+from jaxntp.study.sweeps.measuring import renew_intervals
 
 _log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _log = logging.getLogger(__name__)
 def write_report(folder: RunFolder, model: LanguageModel | None = None) -> epath.Path:
     """Returns the page's path. `model` saves reading a run's newest weights."""
     if (folder.path / RECORD).exists():
+        renew_intervals(folder)
         return sweep_page.build(folder).save(folder.path, stale=sweep_page.OPTIONAL_FILES)
     require(folder.holds_run(), f"{folder.path} is neither a run nor a sweep. Give the --out of `train` or `sweep`.")
     return run_page.build(folder, model).save(folder.path, stale=run_page.OPTIONAL_FILES)

@@ -14,7 +14,7 @@ from jaxntp.config import Config
 from jaxntp.study import style
 from jaxntp.study.report.page import Column, Page
 from jaxntp.study.report.run_figures import LOSS
-from jaxntp.study.sweeps import keys, measures
+from jaxntp.study.sweeps import keys, measures, proved
 from jaxntp.study.sweeps.results import Run
 from jaxntp.study.sweeps.scaling import Interval
 
@@ -23,6 +23,11 @@ OPTIONAL_FILES = ("differences.csv", *(f"{name}.{kind}" for name in _FIGURES for
 _DRAWN = ("gap", "test loss", "largest B", "largest C", "Frobenius norm of all matrices", "ln s_L")
 _COMPARED = _DRAWN[:4]
 _MOST_KEYS, _MOST_ROWS, _MOST_TICKS = 12, 40, 7
+DOCUMENTS_ONLY = ("from, documents only", "to, documents only")
+ON_DOCUMENTS_ONLY = (
+    " The 95% intervals over documents only are about the very models that one seed gave. Another seed may land far "
+    "outside them."
+)
 
 
 def add_cells(page: Page, runs: list[Run]) -> None:
@@ -38,7 +43,24 @@ def add_cells(page: Page, runs: list[Run]) -> None:
         for run, seed, found in cells
     ]
     caption = "Each run at each seed. Losses are in nats per token at the training length, and logs are natural."
+    if measures.SAVED["theorem_4_22"] in names:
+        caption += " Theorem 4.22 is given only for models of its class."
+    if measures.SAVED["compression_gap"] in names:
+        caption += " The gap of a certificate from compression is one term of it, and serves here only as a measure."
     page.table("cells", caption, [*columns, *(Column(name, ".4g") for name in ("epochs", *names))], rows, folded=True)
+
+
+def add_proved(page: Page, runs: list[Run]) -> None:
+    cells = [(run, seed) for run in runs for seed in run.seeds]
+    page.paragraph(proved.statement([seed.headline for _, seed in cells]))
+    figures = {"documents": ",", "measured": ".3f", "lower": "down3", "upper": "up3", "delta": ".3g"}
+    rows = [
+        (run.name, seed.number, *((seed.headline or {}).get(key) for key in ("target", *figures)))
+        for run, seed in cells
+    ]
+    columns = [Column("run"), Column("seed", "d"), Column("target"), *(Column(*each) for each in figures.items())]
+    caption = "Each model's loss on held-out text and its proved interval, in nats per token. Each spends its delta."
+    page.table("proved", caption, columns, rows, folded=len(rows) > _MOST_ROWS)
 
 
 def add_figures(page: Page, runs: list[Run]) -> None:
@@ -83,9 +105,9 @@ def _titled(name: str) -> str:
 
 def add_differences(page: Page, runs: list[Run], baseline: Run) -> None:
     found = [(run, keys.difference(run, baseline)) for run in runs if run is not baseline]
-    caption = (
-        f"Each run less {baseline.name}, seed by seed over the seeds that both have, with 95% intervals. Those of "
-        "losses also take in the sampling of documents. With one seed, the spread over seeds is left out."
+    lone = any(each.seeds == 1 for _, each in found)
+    caption = f"Each run less {baseline.name}, seed by seed over the seeds that both have. " + on_intervals(
+        [each.seeds for _, each in found]
     )
     if drawn := [(run, each) for run, each in found if each.seeds][:_MOST_ROWS]:
         names = [name for name in _COMPARED if all(name in each.by_measure for _, each in drawn)]
@@ -96,17 +118,28 @@ def add_differences(page: Page, runs: list[Run], baseline: Run) -> None:
             axes[0].set_yticks(range(len(drawn)), [run.name[:30] for run, _ in drawn])
             axes[0].set_ylim(len(drawn) - 0.5, -0.5)
             figure.supxlabel(f"difference from {baseline.name[:60]}")
-    rows = [
-        (
-            *(run.name, keys.spelled(run, keys.varied([run, baseline])), each.seeds, name),
-            *(number if math.isfinite(number) else None for number in interval),
-        )
-        for run, each in found
-        for name, interval in (each.by_measure or {"no seed in common": Interval.around(math.nan, math.nan)}).items()
-    ]
+    rows: list[tuple[Any, ...]] = []
+    for run, each in found:
+        start = run.name, keys.spelled(run, keys.varied([run, baseline])), each.seeds
+        if not each.seeds:
+            rows.append((*start, "no seed in common", *[None] * (5 if lone else 3)))
+        for name, interval in each.by_measure.items():
+            narrower = ends(each.over_documents.get(name) if each.seeds == 1 else None)
+            rows.append((*start, name, interval.value, *ends(interval), *narrower * lone))
     columns = [Column("run"), Column("differs in"), Column("paired seeds", "d"), Column("measure")]
-    columns += [Column(title, "+.4g") for title in ("difference", "from", "to")]
-    page.table("differences", caption, columns, rows, folded=True)
+    columns += [Column(title, "+.4g") for title in ("difference", "from", "to", *DOCUMENTS_ONLY * lone)]
+    page.table("differences", caption + ON_DOCUMENTS_ONLY * lone, columns, rows, folded=True)
+
+
+def ends(interval: Interval | None) -> tuple[float | None, float | None]:
+    return (interval.low, interval.high) if interval and math.isfinite(interval.high) else (None, None)
+
+
+def on_intervals(seeds: list[int]) -> str:
+    """What the intervals are of estimates that have these numbers of seeds."""
+    several = "Intervals are 95% estimates, each by itself, over seeds and, for losses, the sampling of documents."
+    one = "One seed cannot show how much seeds matter, so it gives no interval."
+    return " ".join([several] * any(count > 1 for count in seeds) + [one] * (1 in seeds))
 
 
 def _forest(panel: Axes, intervals: np.ndarray, name: str) -> None:

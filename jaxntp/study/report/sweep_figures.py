@@ -131,8 +131,8 @@ def radar(page: Page, runs: list[Run], families: Families) -> None:
 
 def gaps(page: Page, families: Families, exponents: dict[Axis, scaling.Exponent]) -> None:
     caption = (
-        "The gap at the training length, with 95% intervals where there are enough documents for one. Both scales are "
-        "logarithmic where an exponent is fitted."
+        "The gap at the training length, with 95% intervals over seeds and documents where there are two or more of "
+        "each. Both scales are logarithmic where an exponent is fitted."
     )
     with page.figure("gaps", caption, columns=len(families), height=2.6) as (figure, axes):
         for panel, (axis, runs) in zip(axes, families.items(), strict=True):

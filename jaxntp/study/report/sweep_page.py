@@ -17,7 +17,6 @@ from jaxntp.study.sweeps.results import AXES, Axis, Results, Run, family, read_r
 
 OPTIONAL_FILES = ("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf", *key_sections.OPTIONAL_FILES)
 _LARGEST_EXPONENT = 700
-_ONE_SEED = " An interval from one seed leaves out the spread over seeds."
 
 
 def build(folder: RunFolder) -> Page:
@@ -60,6 +59,8 @@ def build(folder: RunFolder) -> Page:
     key_sections.add_figures(page, runs)
     key_sections.add_cells(page, runs)
     key_sections.add_frontier(page, runs)
+    page.heading("What is proved")
+    key_sections.add_proved(page, runs)
     page.heading("Loss by step")
     sweep_figures.curves(page, runs, varied)
     page.heading("Runs")
@@ -90,10 +91,11 @@ def _finding(axis: Axis, exponent: scaling.Exponent, runs: list[Run]) -> str:
     if exponent.interval is None:
         return f"{name}: {exponent.verdict}."
     value, low, high = exponent.interval
+    interval = f" (95% interval {low:+.2f} to {high:+.2f})" * math.isfinite(high)
     return (
-        f"{name}: the gap's exponent is {value:+.2f} (95% interval {low:+.2f} to {high:+.2f}), where the theory has "
-        f"{exponent.theory:+.1f}: {exponent.verdict}."
-    ) + _ONE_SEED * any(len(run.seeds) == 1 for run in runs)
+        f"{name}: the gap's exponent is {value:+.2f}{interval}, where the theory has {exponent.theory:+.1f}: "
+        f"{exponent.verdict}."
+    )
 
 
 def _deviation(values: Sequence[float] | np.ndarray) -> float | None:
@@ -146,10 +148,11 @@ def _add_lengths(page: Page, results: Results) -> None:
 def _add_scaling(
     page: Page, runs: list[Run], families: dict[Axis, list[Run]], exponents: dict[Axis, scaling.Exponent]
 ) -> None:
-    interval = [Column("from", "+.3f"), Column("to", "+.3f")]
+    interval, seeds = [Column("from", "+.3f"), Column("to", "+.3f")], [len(run.seeds) for run in runs]
+    lone = 1 in seeds
     page.table(
         "exponents",
-        "Exponents of the gap, with 95% intervals from seeds and from the sampling of documents.",
+        f"Exponents of the gap. {key_sections.on_intervals(seeds)}",
         [
             Column("in"),
             Column("runs", "d"),
@@ -163,7 +166,8 @@ def _add_scaling(
                 f"{axis.symbol}, {axis.noun}",
                 len(families[axis]),
                 fit.theory,
-                *(fit.interval or [None] * 3),
+                fit.interval and fit.interval.value,
+                *key_sections.ends(fit.interval),
                 fit.verdict,
             )
             for axis, fit in exponents.items()
@@ -175,20 +179,21 @@ def _add_scaling(
         Column("test loss", ".3f"),
         Column("gap", "+.3f"),
         *interval,
+        *(Column(title, "+.3f") for title in key_sections.DOCUMENTS_ONLY * lone),
         Column("note"),
     ]
     rows = []
     for run in runs:
-        gap = scaling.gap(run)
-        note = "two corpora" if run.config.data.test else scaling.NO_GAP * (gap.low <= 0 <= gap.high)
+        gap, narrower = scaling.gap(run), scaling.gap(run, over_seeds=False) if len(run.seeds) == 1 else None
+        _, low, high = narrower or gap
+        note = "two corpora" if run.config.data.test else scaling.NO_GAP * (low <= 0 <= high)
         losses = run.loss("train").mean(), run.loss("test").mean()
-        ends = [end if math.isfinite(end) else None for end in gap[1:]]
+        ends = key_sections.ends(gap) + key_sections.ends(narrower) * lone
         rows.append(
             (run.name, len(run.seeds), run.record["real_tokens"] / run.record["rows"], *losses, gap.value, *ends, note)
         )
-    caption = "Losses and gaps at the training length, in nats per token, with 95% intervals."
-    if any(len(run.seeds) == 1 for run in runs):
-        caption += _ONE_SEED
+    caption = f"Losses and gaps at the training length, in nats per token. {key_sections.on_intervals(seeds)}"
+    caption += key_sections.ON_DOCUMENTS_ONLY * lone
     page.table("gaps", caption, columns, rows)
 
 

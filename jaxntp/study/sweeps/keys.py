@@ -13,12 +13,13 @@ from jaxntp.study.sweeps import scaling
 from jaxntp.study.sweeps.measures import of_cell
 from jaxntp.study.sweeps.results import Run
 
-_SPLITS = {"gap": ("train", "test"), "train loss": ("train",), "test loss": ("test",)}
-
 
 class Difference(NamedTuple):
     seeds: int
     by_measure: dict[str, scaling.Interval]
+    """Over seeds, and for losses over documents too. One seed gives no interval."""
+    over_documents: dict[str, scaling.Interval]
+    """For losses, of these very models: it says nothing of other seeds."""
 
 
 def varied(runs: Sequence[Run]) -> list[str]:
@@ -57,13 +58,16 @@ def difference(run: Run, baseline: Run) -> Difference:
     """`run` less `baseline`, seed by seed, so that what a seed does to both cancels. Intervals are as for a gap."""
     shared = sorted(set(run.numbers) & set(baseline.numbers))
     if not shared:
-        return Difference(0, {})
+        return Difference(0, {}, {})
     pair = [each.with_seeds(shared) for each in (run, baseline)]
     cells = [[of_cell(seed) for seed in each.seeds] for each in pair]
     found = {}
     for name in cells[0][0]:
         if all(name in cell for side in cells for cell in side):
             values = np.array([own[name] - other[name] for own, other in zip(*cells, strict=True)])
-            margin = scaling.margin([values], pair, [1, -1], _SPLITS.get(name, ()))
-            found[name] = scaling.Interval.around(values.mean(), margin)
-    return Difference(len(shared), found)
+            found[name] = scaling.mean_over_seeds(values)
+    both, documents = (
+        {name: scaling.weighted_loss(pair, [1, -1], signs, over_seeds=over) for name, signs in scaling.SPLITS.items()}
+        for over in (True, False)
+    )
+    return Difference(len(shared), found | both, documents)

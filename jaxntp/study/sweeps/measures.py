@@ -57,9 +57,8 @@ def of_cell(seed: Seed) -> dict[str, float]:
     if not last.get("train/skipped"):
         found["gradient norm"] = last["train/gradient_norm"]
     found |= {name: value for key, name in SAVED.items() if (value := seed.measures.get(key)) is not None}
-    for each in seed.summary.get("certificate", {}).get("bounds", ()):
-        if each["per"] == "token":
-            found[HELD_OUT] = each["value"] - train
+    if seed.headline and seed.headline["upper"] is not None:
+        found[HELD_OUT] = seed.headline["upper"] - train
     return found
 
 

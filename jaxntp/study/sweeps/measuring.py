@@ -1,7 +1,8 @@
-"""The measures of a finished cell that no step tracks: bounds and norms of its saved weights."""
+"""The measures of a finished cell that no step tracks: bounds, norms and the interval of its saved weights."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 from typing import Any
@@ -9,15 +10,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxntp import data
 from jaxntp.analysis.bound import bound_model, products_of
+from jaxntp.analysis.certifying.own_weights import for_summary
 from jaxntp.analysis.measuring import open_text
 from jaxntp.analysis.sensitivity import log_spectral_product
+from jaxntp.config import MeshConfig
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.loading import load_sharded
-from jaxntp.study.sweeps.design import FORMAT_VERSION
-from jaxntp.study.sweeps.results import MEASURES
+from jaxntp.study.sweeps import proved
+from jaxntp.study.sweeps.design import FORMAT_VERSION, read_sweep
+from jaxntp.study.sweeps.results import MEASURES, SCORES
+from jaxntp.training.mesh import build_mesh
 from jaxntp.training.step import starting_params
 
 _log = logging.getLogger(__name__)
@@ -31,6 +37,24 @@ def add_measures(run: RunFolder) -> None:
         run.write_json(MEASURES, {"format_version": FORMAT_VERSION, **_measures(load_sharded(run.path))})
     except (UserError, OSError, RuntimeError, MemoryError) as error:
         _log.warning("the bounds of %s were not measured: %s", run.path, error)
+
+
+def renew_intervals(folder: RunFolder) -> None:
+    """Compute again the interval of each finished cell that spent more than its share of delta."""
+    sweep = read_sweep(folder)
+    for cell in sweep.cells if jax.process_count() == 1 else ():
+        run = RunFolder(folder.path / cell.folder)
+        if not (run.path / SCORES).exists() or proved.read(run, proved.share(sweep)):
+            continue
+        _log.info("proving the interval of %s again, to hold together with the others", cell.folder)
+        try:
+            model, config = load_sharded(run.path), run.read_config()
+            corpus, mesh = data.reopen_corpus(run.path, config.data), build_mesh(MeshConfig(), config.model)
+            model = dataclasses.replace(model, params=jax.device_get(model.params))
+            found = for_summary(model, config, corpus, mesh, proved.share(sweep))
+            run.write_json(proved.RECORD, {"format_version": FORMAT_VERSION, "steps": model.step, **found})
+        except (UserError, OSError, RuntimeError, MemoryError) as error:
+            _log.warning("the interval of %s is left out: %s", run.path, error)
 
 
 def _measures(model: LanguageModel) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from jaxntp.analysis.premises import outside_the_class
 from jaxntp.config import Config
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 from jaxntp.study.history import History, read_history
+from jaxntp.study.sweeps import proved
 from jaxntp.study.sweeps.design import Cell, read_sweep
 
 SCORES = "scores.json"
@@ -24,7 +25,7 @@ SCORES = "scores.json"
 MEASURES = "measures.json"
 FAILURE = "-failed.txt"
 GROUPS = 32
-"""Documents are scored in this many groups, by content hash, so that their sampling error can be told."""
+"""Documents are scored in this many groups, so that their sampling error can be told."""
 
 
 class Seed(NamedTuple):
@@ -33,6 +34,8 @@ class Seed(NamedTuple):
     history: History
     number: int
     measures: dict[str, Any]
+    headline: dict[str, Any] | None = None
+    """With its `delta`, if it holds together with those of the sweep's other cells."""
 
     def loss(self, split: str) -> float:
         """At the training length."""
@@ -114,7 +117,8 @@ def read_results(folder: RunFolder) -> Results:
             first = runs.setdefault(cell.name, Run(cell.name, cell.config, record, []))
             if record["fingerprint"] == first.record["fingerprint"]:
                 records = run.read_json("summary.json"), run.read_json(SCORES), read_history(run)
-                first.seeds.append(Seed(*records, cell.config.train.seed, _read_measures(run, cell.config)))
+                measures, headline = _read_measures(run, cell.config), proved.read(run, proved.share(sweep))
+                first.seeds.append(Seed(*records, cell.config.train.seed, measures, headline))
             else:
                 missing.append((cell, "its corpus is not that of the run's first seed"))
         else:
@@ -129,7 +133,7 @@ def _read_measures(run: RunFolder, config: Config) -> dict[str, Any]:
         found.pop("theorem_4_22", None)
     if (certified := bundle.find(run)) is not None and not bundle.changed_files(certified):
         issued = bundle.read_report(certified)["bounds"]
-        found["compression_gap"] = next((each["terms"]["gap"] for each in issued if each["name"] == "document"), None)
+        found["compression_gap"] = next((each["terms"]["gap"] for each in issued if each["name"] == "freedman"), None)
     return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -15,7 +16,8 @@ from jaxntp.config import Config
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, record_sweep, with_recorded_splits
+from jaxntp.study.sweeps import proved
+from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, read_sweep, record_sweep, with_recorded_splits
 from jaxntp.study.sweeps.measuring import add_measures
 from jaxntp.study.sweeps.results import FAILURE, GROUPS, SCORES
 from jaxntp.training.attention import choose_execution
@@ -35,6 +37,7 @@ def run_sweep(folder: RunFolder, sweep: Sweep, indices: Iterable[int]) -> Iterat
     sweep = sweep._replace(cells=[cell._replace(config=with_absolute_paths(cell.config, None)) for cell in sweep.cells])
     sweep = hosts.together(lambda: with_recorded_splits(folder, sweep))
     hosts.on_first(lambda: record_sweep(folder, sweep))
+    delta = hosts.from_first(lambda: proved.share(read_sweep(folder)))
     for index in indices:
         cell = sweep.cells[index]
         if is_done(folder, cell, sweep.lengths):
@@ -42,7 +45,7 @@ def run_sweep(folder: RunFolder, sweep: Sweep, indices: Iterable[int]) -> Iterat
             yield {"status": "skipped"}
             continue
         _log.info("cell %d of 0 to %d: %s", index, len(sweep.cells) - 1, cell.folder)
-        reason = run_cell(folder, cell, sweep.lengths)
+        reason = run_cell(folder, cell, sweep.lengths, delta)
         if reason is None:
             add_measures(RunFolder(folder.path / cell.folder))
         elif hosts.is_first():
@@ -58,11 +61,11 @@ def is_done(sweep: RunFolder, cell: Cell, lengths: Sequence[int]) -> bool:
     return all(hosts.gather(hosts.together(look)))
 
 
-def run_cell(sweep: RunFolder, cell: Cell, lengths: Sequence[int]) -> str | None:
+def run_cell(sweep: RunFolder, cell: Cell, lengths: Sequence[int], delta: float) -> str | None:
     """Why the cell failed, if it did. The reason is kept beside its folder until it succeeds."""
     run, failure = RunFolder(sweep.path / cell.folder), sweep.path / f"{cell.folder}{FAILURE}"
     try:
-        outcome = train(cell.config, run.path, certify=for_summary)
+        outcome = train(cell.config, run.path, certify=functools.partial(for_summary, delta=delta))
         if outcome.summary is None:
             outcome.pass_signal_on()
         scores = _scores(outcome.model, run.read_config(), cell.config, lengths)
@@ -84,6 +87,14 @@ def _note_failure(file: Any, reason: str) -> None:
     write_whole(file, reason.encode(errors="replace") + b"\n")
 
 
+def groups_of(documents: data.Documents, *, running_text: bool) -> np.ndarray:
+    """Groups that are about independent. Near-copies share a hash, and neighbouring pieces of one text are alike."""
+    if not running_text:
+        return documents.hashes % np.uint64(GROUPS)
+    places = documents.starts.astype(np.int64) - int(documents.starts.min())
+    return places * GROUPS // (places.max() + 1)
+
+
 def _scores(model: LanguageModel, config: Config, asked: Config, lengths: Sequence[int]) -> dict[str, Any]:
     """The test loss at each length, and both splits at the training length, in groups of documents."""
     assert model.run is not None
@@ -98,7 +109,8 @@ def _scores(model: LanguageModel, config: Config, asked: Config, lengths: Sequen
         total = data.training_rows(documents, config.data.seq_len, config.data.packing).tokens
         documents = documents.select(slice(max(GROUPS, len(documents) * _GAP_TOKENS // total)))
         nats, tokens = np.zeros((2, GROUPS))
-        for group in np.unique(groups := documents.hashes % np.uint64(GROUPS)):
+        groups = groups_of(documents, running_text=corpus.held_out.method == "end")
+        for group in np.unique(groups):
             rows = data.scoring_rows(documents.select(groups == group), config.data.seq_len, config.data.packing)
             score = evaluate(model.params, config.model, rows, execution)
             nats[group], tokens[group] = score.loss * score.tokens, score.tokens

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy import stats
 
 from jaxntp.study.sweeps.results import Axis, Run
 
 CONFIDENCE = 0.95
 NO_GAP = "no measurable gap"
+ONE_SEED = "one seed cannot show how much seeds matter, so there is no interval and no verdict"
+SPLITS = {"gap": {"test": 1, "train": -1}, "train loss": {"train": 1}, "test loss": {"test": 1}}
+"""The sign of each split's loss in each measure."""
 
 
 class Interval(NamedTuple):
+    """Its ends are infinite if the runs cannot give one."""
+
     value: float
     low: float
     high: float
@@ -31,9 +38,9 @@ class Exponent(NamedTuple):
     verdict: str
 
 
-def gap(run: Run) -> Interval:
+def gap(run: Run, *, over_seeds: bool = True) -> Interval:
     """Test loss less training loss at the training length."""
-    return Interval.around(_gaps(run).mean(), margin([_gaps(run)], [run], [1.0]))
+    return weighted_loss([run], [1.0], SPLITS["gap"], over_seeds=over_seeds)
 
 
 def exponent(runs: Sequence[Run], axis: Axis) -> Exponent:
@@ -45,14 +52,14 @@ def exponent(runs: Sequence[Run], axis: Axis) -> Exponent:
     theory = 0.0 if packed else axis.theory
     if runs[0].config.data.test:
         return Exponent(None, theory, "not fitted: the test text is another corpus")
-    gaps = list(map(gap, runs))
+    gaps = [gap(run, over_seeds=len(run.seeds) > 1) for run in runs]
     if lacking := [f"{axis.size(run):,}" for run, each in zip(runs, gaps, strict=True) if not each.low > 0]:
         finding = "a negative gap" if all(each.low > 0 or each.high < 0 for each in gaps) else NO_GAP
         return Exponent(None, theory, f"{finding} at {axis.symbol} = {'; '.join(lacking)}")
     sizes, means = np.log([axis.size(run) for run in runs]), np.array([each.value for each in gaps])
     weights = (sizes - sizes.mean()) / np.square(sizes - sizes.mean()).sum()
-    terms = [weight * _gaps(run) for run, weight in zip(runs, weights / means, strict=True)]
-    interval = Interval.around(weights @ np.log(means), margin(terms, runs, weights / means))
+    linear = weighted_loss(runs, weights / means, SPLITS["gap"])  # the delta method: d ln(gap) = d gap / gap
+    interval = Interval.around(weights @ np.log(means), linear.high - linear.value)
     verdict = _verdict(interval, theory) + " (rows are packed, so N falls as m grows)" * packed
     if len(steps := sorted({run.seeds[0].summary["steps"] for run in runs})) > 1:
         verdict += f"; but the steps also vary, from {steps[0]:,} to {steps[-1]:,}, so this is not {axis.symbol} alone"
@@ -60,6 +67,8 @@ def exponent(runs: Sequence[Run], axis: Axis) -> Exponent:
 
 
 def _verdict(slope: Interval, theory: float) -> str:
+    if math.isinf(slope.high):
+        return ONE_SEED
     if slope.low <= 0 <= slope.high:
         return f"{NO_GAP} between these runs, so no trend"
     if slope.low <= theory <= slope.high:
@@ -69,34 +78,91 @@ def _verdict(slope: Interval, theory: float) -> str:
     return f"the theory's sign, but {'steeper' if abs(slope.value) > abs(theory) else 'shallower'}"
 
 
-def _gaps(run: Run) -> np.ndarray:
-    return run.loss("test") - run.loss("train")
+def weighted_loss(
+    runs: Sequence[Run], weights: Sequence[float] | np.ndarray, signs: Mapping[str, int], *, over_seeds: bool = True
+) -> Interval:
+    """A weighted sum of the runs' mean losses, with an interval over seeds and documents together.
 
+    Every seed scores the same documents, so the losses form a table of S seeds by N groups of documents. The variance
+    of its mean is s²_seed/S + s²_document/N − s²_residual/(S N), from its row means, column means and residuals: the
+    first two terms each include the third. Runs that have the same seeds are summed seed by seed, and all runs are
+    summed group by group, so that what they share cancels.
 
-def margin(
-    terms: Sequence[np.ndarray],
-    runs: Sequence[Run],
-    weights: Sequence[float] | np.ndarray,
-    splits: Sequence[str] = ("train", "test"),
-) -> float:
-    """Half the interval of a sum of independent `terms`, each a mean over seeds, that weighs these runs' `splits`.
-
-    Which documents a split holds is chance too. Runs share them, so each group is left out of all runs at once (the
-    jackknife). The variances are joined with Welch and Satterthwaite's degrees of freedom.
+    A run with one seed gives no interval. Without `over_seeds` the trained models are taken as fixed, and the interval
+    is over documents alone.
     """
-    parts = [(term.var(ddof=1) / len(term), len(term) - 1) for term in terms if len(term) > 1]
-    if not (parts or splits):
-        return math.inf
-    for split in splits:
-        tokens = np.array([run.sums(split, "tokens").mean(0) for run in runs])
-        nats = np.array([run.sums(split, "nats").mean(0) for run in runs])
-        if (np.count_nonzero(tokens, axis=1) < 2).any():
-            return math.inf
-        without = (nats.sum(1, keepdims=True) - nats) / (tokens.sum(1, keepdims=True) - tokens)
-        sums = (np.asarray(weights) @ without)[tokens.any(0)]
-        parts.append(((len(sums) - 1) * sums.var(), len(sums) - 1))
-    variance = sum(part for part, _ in parts)
-    if not variance:
+    by_seeds = collections.defaultdict(list)
+    for run, weight in zip(runs, weights, strict=True):
+        by_seeds[tuple(run.numbers)].append((run.with_seeds(run.numbers), weight))
+    sums = [
+        np.sum([weight * sign * run.loss(split) for run, weight in members for split, sign in signs.items()], axis=0)
+        for members in by_seeds.values()
+    ]
+    value = sum(each.mean() for each in sums)
+    too_few_groups = any(np.count_nonzero(run.sums(split, "tokens")[0]) < 2 for run in runs for split in signs)
+    if too_few_groups or (over_seeds and min(map(len, sums)) < 2):
+        return Interval.around(value, math.inf)
+
+    tables = {}
+    for split in signs:
+        used = np.any([run.sums(split, "tokens")[0] for run in runs], axis=0)
+        tables[split] = [
+            np.sum([weight * _pseudo_values(run, split, used) for run, weight in members], axis=0)
+            for members in by_seeds.values()
+        ]
+    documents = [_of_mean(np.sum([table.mean(0) for table in each], axis=0)) for each in tables.values()]
+    if not over_seeds:
+        return Interval.around(value, _margin(documents))
+    residuals = [_of_residuals(table) for each in tables.values() for table in each]
+    return Interval.around(value, _margin(_two_way(list(map(_of_mean, sums)), documents, residuals)))
+
+
+def mean_over_seeds(values: Float[np.ndarray, "seeds"]) -> Interval:
+    """Student's interval, for a measure that no choice of test documents enters."""
+    return Interval.around(values.mean(), _margin([_of_mean(values)]) if len(values) > 1 else math.inf)
+
+
+class _Part(NamedTuple):
+    variance: float
+    degrees_of_freedom: int
+
+
+def _pseudo_values(run: Run, split: str, used: np.ndarray) -> Float[np.ndarray, "seeds groups"]:
+    """The jackknife's, less a constant for each seed. They stand for the groups' losses, whatever their sizes."""
+    nats, tokens = run.sums(split, "nats")[:, used], run.sums(split, "tokens")[:, used]
+    without = (nats.sum(1, keepdims=True) - nats) / (tokens.sum(1, keepdims=True) - tokens)
+    return (used.sum() - 1) * (run.loss(split)[:, None] - without)
+
+
+def _of_mean(values: np.ndarray) -> _Part:
+    return _Part(values.var(ddof=1) / len(values), len(values) - 1)
+
+
+def _of_residuals(table: Float[np.ndarray, "seeds groups"]) -> _Part:
+    residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
+    freedom = (table.shape[0] - 1) * (table.shape[1] - 1)
+    return _Part(np.square(residuals).sum() / freedom / table.size, freedom)
+
+
+def _two_way(seeds: list[_Part], documents: list[_Part], residuals: list[_Part]) -> list[_Part]:
+    """By chance either of the first two may come out below the residuals that it includes. It then adds nothing."""
+    if any(part.degrees_of_freedom == 1 for part in (*seeds, *documents)):
+        return [*seeds, *documents]  # a variance of two values is too rough to compare with anything
+    least = sum(part.variance for part in residuals)
+    kept = [parts for parts in (seeds, documents) if sum(part.variance for part in parts) > least]
+    if len(kept) < 2:
+        return kept[0] if kept else residuals
+    return [*seeds, *documents, *(part._replace(variance=-part.variance) for part in residuals)]
+
+
+def _margin(parts: Sequence[_Part]) -> float:
+    """Half the t interval for a sum of independent estimates of variance, with Satterthwaite's degrees of freedom."""
+    variances, freedoms = np.array(parts).T
+    quantile = (1 + CONFIDENCE) / 2
+    if variances.sum() <= 0:
         return 0.0
-    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
-    return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * math.sqrt(variance))
+    if freedoms.min() == 1:
+        # With two seeds Satterthwaite's interval covers as little as 87%. So each part keeps its own t (Banerjee's).
+        return math.sqrt(np.square(stats.t.ppf(quantile, freedoms)) @ variances)
+    freedom = variances.sum() ** 2 / np.sum(variances**2 / freedoms)
+    return float(stats.t.ppf(quantile, freedom) * math.sqrt(variances.sum()))
