@@ -10,6 +10,7 @@ train:
   optimizer: muon
   schedule: wsd
   warmup_steps: 5
+  long_warmup: shorten
   muon_learning_rate: 0.048
   muon_momentum: 0.8
   learning_rate: 0.0094

@@ -11,6 +11,7 @@ train:
   optimizer: muon
   schedule: wsd
   warmup_steps: 5
+  long_warmup: shorten
   muon_learning_rate: 0.03
   muon_momentum: 0.9
   learning_rate: 0.02

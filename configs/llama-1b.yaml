@@ -18,6 +18,7 @@ train:
   batch_size: 512
   learning_rate: 4.0e-4
   warmup_steps: 1000
+  long_warmup: shorten
   final_rate_ratio: 0.1
   beta2: 0.95
   eval_every: 500

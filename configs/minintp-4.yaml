@@ -15,6 +15,7 @@ train:
   batch_size: 1024
   learning_rate: 5.0e-4
   warmup_steps: 20
+  long_warmup: shorten
   final_rate_ratio: 0.01
   beta1: 0.8
   beta2: 0.999

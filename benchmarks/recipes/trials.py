@@ -51,7 +51,9 @@ class Prepared(NamedTuple):
 
 def config_of(trial: Trial) -> Config:
     text = {key: value for key, value in preset_settings(CORPORA[trial.corpus]).items() if key.startswith("data.")}
-    return build_config(text, trial.settings, {"train.steps": trial.steps, "train.seed": trial.seed})
+    # The search also tries a decay over the whole run, which overlaps any warm-up.
+    fixed = {"train.steps": trial.steps, "train.seed": trial.seed, "train.long_warmup": "keep"}
+    return build_config(text, trial.settings, fixed)
 
 
 def layer_weights(config: Config) -> int:

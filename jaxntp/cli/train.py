@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(trained.summary)
         return
-    _print_summary(trained.summary or {})
+    _print_summary(trained.summary or {}, list(config.data.mixture))
     if (sample := read_sample(RunFolder.at(out))) is not None:
         stdout.print("A sample:", style="bold")
         print(printable(sample), end="\n\n")
@@ -56,7 +56,7 @@ def _default_folder(source: str | None, overrides: list[str]) -> str:
     return f"runs/{name}" + f"-{hashlib.sha256(ascii(sorted(overrides)).encode()).hexdigest()[:8]}" * bool(overrides)
 
 
-def _print_summary(summary: dict[str, Any]) -> None:
+def _print_summary(summary: dict[str, Any], parts: list[str]) -> None:
     from jaxntp.runs.metrics import scored
     from jaxntp.training.summary import on_binding
 
@@ -70,7 +70,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
             ("unigram model, test", f"{summary['unigram_loss']:.4f}", f"{summary['test_tokens']:,}"),
             *(
                 (name, f"{summary[loss]:.4f}", f"{summary[tokens]:,}")
-                for name, (loss, tokens) in scored(summary).items()
+                for name, (loss, tokens) in scored(summary, parts, prefix="").items()
                 if name not in ("train", "test")
             ),
         ],

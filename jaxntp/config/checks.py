@@ -31,5 +31,9 @@ def require_positive(section: str, config: object, *names: str, or_zero: bool = 
     for name in names:
         value = getattr(config, name)
         if value is not None:
-            allowed = math.isfinite(value) and (value > 0 or (or_zero and value == 0))
+            if isinstance(value, numbers.Integral):
+                require(int(value) < 2**63, f"{section}.{name} is too large; it must be below 2^63.")
+            else:
+                require(math.isfinite(value), f"{section}.{name} is {value}; it must be a finite number.")
+            allowed = value > 0 or (or_zero and value == 0)
             require(allowed, f"{section}.{name} is {value}; it must be {'0 or more' if or_zero else 'above 0'}.")

@@ -102,12 +102,15 @@ class DataConfig:
                 require(bool(sources), f"data.{key}.{name} has no sources. Give it a file, a folder or a glob.")
         for name in self.validation.keys() & {"train", "test", "unigram", *["stream"] * bool(self.stream_tokens)}:
             raise UserError(f"A run has its own {name}_loss. Give data.validation.{name} another name.")
-        total = sum(part.weight for part in self.mixture.values() if part.weight > 0)
+        for name, part in self.mixture.items():
+            require_positive(f"data.mixture.{name}", part, "weight")
+        total = sum(part.weight for part in self.mixture.values())
+        require(math.isfinite(total), "The weights of data.mixture are too large to add up. Scale them all down.")
         for name, part in self.mixture.items():
             require(
-                math.isfinite(total) and part.weight > 0 and part.weight / total >= 1 / MIXTURE_PERIOD,
-                f"data.mixture.{name}.weight is {part.weight}; each weight must be finite, and at least "
-                f"1/{MIXTURE_PERIOD:,} of their sum.",
+                part.weight / total >= 1 / MIXTURE_PERIOD,
+                f"data.mixture.{name}.weight is {part.weight}; each weight must be at least 1/{MIXTURE_PERIOD:,} of "
+                f"their sum, which is {total:g}.",
             )
 
     def __post_init__(self) -> None:

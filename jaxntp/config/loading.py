@@ -19,6 +19,7 @@ from etils import epath
 from jaxntp.config import Config
 from jaxntp.config.checks import require, require_known_version
 from jaxntp.config.data import MixturePart, stored_split
+from jaxntp.config.parsing import ConfigLoader, whole_number
 from jaxntp.errors import UserError
 
 # Where TensorFlow is installed, as on Colab and TPU workers, epath would import it to open gs:// paths. We use gcsfs.
@@ -83,7 +84,7 @@ def read_yaml(source: str, presets: Traversable, kind: str) -> dict[str, Any]:
             f"The {kind}s are {', '.join(names)}; to train on text, give data.train=SOURCE."
         )
     try:
-        document = yaml.safe_load(file.read_bytes()) or {}
+        document = yaml.load(file.read_bytes(), ConfigLoader) or {}
     except (yaml.YAMLError, ValueError) as error:  # the second for a date or a number that Python cannot hold
         raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
@@ -97,9 +98,11 @@ def read_yaml(source: str, presets: Traversable, kind: str) -> dict[str, Any]:
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """The sections of a stored config, with the values that its run had, whatever today's defaults and names are."""
-    if not isinstance(data := stored.get("data"), dict):
-        return stored
-    return stored | {"data": data | {"split": stored_split(data.get("split"))}}
+    if isinstance(data := stored.get("data"), dict):
+        stored = stored | {"data": data | {"split": stored_split(data.get("split"))}}
+    if isinstance(train := stored.get("train"), dict):
+        stored = stored | {"train": {"long_warmup": "keep"} | train}
+    return stored
 
 
 def settings_of(document: dict[str, Any], source: str) -> dict[str, Any]:
@@ -117,7 +120,12 @@ def settings_of(document: dict[str, Any], source: str) -> dict[str, Any]:
 
 
 def _overlay(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Whoever gives steps or epochs means that length, not the shorter of it and the preset's."""
+    """Whoever gives steps or epochs means that length, not the shorter of it and the preset's.
+
+    Whoever gives a warm-up means it too, so it is never shortened unless the same layer allows that.
+    """
+    if "train.warmup_steps" in over:
+        over = {"train.long_warmup": "refuse"} | over
     if any(key in over for key in RUN_LENGTH):
         under = {key: value for key, value in under.items() if key not in RUN_LENGTH}
     return under | over
@@ -151,14 +159,12 @@ def build_config(*layers: dict[str, Any]) -> Config:
     import pydantic  # here, so that checkpoints and the GPU check work without it
 
     sections: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
-    for key, value in _folded(functools.reduce(_overlay, layers)).items():
+    for key, value in _folded(functools.reduce(_overlay, layers, {})).items():
         if key not in _TYPES:
             raise UserError(f"Unknown config key {key!r}.{_suggest_key(key)} docs/config.md lists them all.")
-        if _is_list(key):
-            value = _listed(value)
         name, _, field = key.partition(".")
         try:
-            sections[name][field] = pydantic.TypeAdapter(_TYPES[key]).validate_python(_plain(value))
+            sections[name][field] = pydantic.TypeAdapter(_TYPES[key]).validate_python(_as_meant(key, value))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             expected = first["msg"].replace("Input", "It", 1).partition(", unable")[0]
@@ -168,6 +174,18 @@ def build_config(*layers: dict[str, Any]) -> Config:
                 raise UserError(f"{place} is wrong. {expected}. {key} has the form {form}.") from None
             raise UserError(f"{key} cannot be {reprlib.repr(value)}. {expected}.") from None
     return Config(**{name: _SECTIONS[name](**fields) for name, fields in sections.items()})
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    """Settle the cases that pydantic would refuse or take wrongly."""
+    if _is_list(key):
+        return _listed(value)
+    kinds = {_TYPES[key], *typing.get_args(_TYPES[key])}
+    if isinstance(value, bool):
+        require(bool in kinds, f"{key} cannot be {value}, which is how YAML reads a bare yes, no, on or off.")
+    if key == "data.field" and isinstance(value, int):  # a column's number
+        return str(value)
+    return whole_number(value) if int in kinds else _plain(value)
 
 
 def _folded(settings: dict[str, Any]) -> dict[str, Any]:
@@ -180,6 +198,11 @@ def _folded(settings: dict[str, Any]) -> dict[str, Any]:
         named = {str(name): value for name, value in whole.items()}
         for path in sorted(entries, key=len):
             name, _, field = path.removeprefix(f"{key}.").partition(".")
+            require(
+                not field or (key == "data.mixture" and field in ("sources", "weight")),
+                f"Unknown config key {path!r}. A name in {key} cannot have a dot in it; the keys are {key}.NAME"
+                + (f", {key}.NAME.sources and {key}.NAME.weight." if key == "data.mixture" else "."),
+            )
             named[name] = _part(named.get(name, {})) | {field: entries[path]} if field else entries[path]
         settings[key] = {
             name: _part(value) if key == "data.mixture" else _listed(value)

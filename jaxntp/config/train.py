@@ -10,6 +10,9 @@ from typing import Literal
 from jaxntp.config.checks import require, require_positive, require_whole
 
 DEFAULT_STEPS = 1000
+_MOST_STEPS = 2**31 - 1
+"""The optimizer counts its steps in int32."""
+_MOST_ROWS = 2**62
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +79,8 @@ class TrainConfig:
     """A Weights & Biases `PROJECT` or `ENTITY/PROJECT` that gets what TensorBoard does. Needs the extra `wandb`."""
     profile: bool = False
     """Write a JAX profiler trace of five steps into the run's `profile/`, each time that it starts or resumes."""
+    long_warmup: Literal["shorten", "refuse", "keep"] = "shorten"
+    """What becomes of a warm-up so long that the rate never reaches its peak. Giving `warmup_steps` sets `refuse`."""
 
     def __post_init__(self) -> None:
         positive = ("steps", "epochs", "batch_size", "microbatch_size", "learning_rate", "eps", "clip_norm")
@@ -86,7 +91,13 @@ class TrainConfig:
         for name in ("beta1", "beta2", "muon_momentum"):
             value = getattr(self, name)
             require(0 <= value < 1, f"train.{name} is {value}; it must be at least 0 and below 1.")
-        for name, choices in (("optimizer", ("adamw", "muon")), ("schedule", ("cosine", "wsd"))):
+        require_whole("train.steps", self.steps, 1, _MOST_STEPS)
+        require_whole("train.warmup_steps", self.warmup_steps, 0, _MOST_STEPS)
+        for name, choices in (
+            ("optimizer", ("adamw", "muon")),
+            ("schedule", ("cosine", "wsd")),
+            ("long_warmup", ("shorten", "refuse", "keep")),
+        ):
             value = getattr(self, name)
             require(value in choices, f"train.{name} cannot be {value!r}. It must be {' or '.join(choices)}.")
         share = self.decay_share
@@ -122,16 +133,43 @@ class TrainConfig:
         assert self.steps is not None, "the config must be resolved"
         return math.floor((1 - fractions.Fraction(str(self.decay_share))) * self.steps)
 
+    def with_fitting_warmup(self) -> TrainConfig:
+        """These settings with a warm-up after which some step is taken at the peak rate, unless `long_warmup` keeps it.
+
+        A shortened warm-up ends where `wsd` begins to decay, or half way through a cosine run.
+        """
+        assert self.steps is not None, "the config must be resolved"
+        flat = self.last_flat_step
+        longest = self.steps - 1 if flat is None else flat
+        if self.warmup_steps <= longest or self.long_warmup == "keep":
+            return self
+        length = f"train.steps={self.steps}" if self.epochs is None else f"train.epochs gives {self.steps:,} steps"
+        conflict = f"the run ends first ({length})"
+        if flat is not None:
+            conflict = f"the decay begins at step {flat:,} (train.decay_share={self.decay_share}, {length})"
+        require(
+            self.long_warmup == "shorten",
+            f"The learning rate would never reach its peak: train.warmup_steps is {self.warmup_steps:,}, and "
+            f"{conflict}. Set train.warmup_steps to at most {longest}, or change the other keys.",
+        )
+        return dataclasses.replace(self, warmup_steps=self.steps // 2 if flat is None else flat)
+
     def row_limit(self, rows: int) -> int | None:
         """How many rows `epochs` passes over a table of `rows` show in all."""
-        return None if self.epochs is None else max(1, round(self.epochs * rows))
+        return None if self.epochs is None else max(1, round(min(self.epochs * rows, _MOST_ROWS)))
 
     def total_steps(self, rows: int) -> int:
         limit = self.row_limit(rows)
         if limit is None:
             return self.steps or DEFAULT_STEPS
         by_epochs = math.ceil(limit / self.batch_size)
-        return min(by_epochs, self.steps or by_epochs)
+        steps = min(by_epochs, self.steps or by_epochs)
+        require(
+            steps <= _MOST_STEPS,
+            f"train.epochs is {self.epochs:g}, which on {rows:,} rows is more than the {_MOST_STEPS:,} steps that a "
+            "run can take. Lower it, or give train.steps.",
+        )
+        return steps
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,15 @@ class Validation:
         recorded = run is not None and (run / RECORD_FILE).exists()
         self.fingerprints: dict[str, str] = read_versioned(run / RECORD_FILE)["sets"] if run and recorded else {}
         self.sets: dict[str, Documents] = {}
+        taken = {
+            "test_split_tokens",
+            *(f"test_{what}_of_{part}" for part in config.mixture for what in ("loss", "tokens")),
+        }
         for name in sorted(config.validation):
+            require(
+                name in self.fingerprints or taken.isdisjoint([f"{name}_loss", f"{name}_tokens"]),
+                f"data.validation.{name} would be logged under a key that the run already has. Give it another name.",
+            )
             store = open_store(config.validation[name], config, corpus.tokenizer)
             require(
                 self.fingerprints.setdefault(name, store.fingerprint) == store.fingerprint,

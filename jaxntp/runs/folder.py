@@ -35,6 +35,7 @@ MAY_CHANGE = (
     "train.log_every",
     "train.wandb",
     "train.profile",
+    "train.long_warmup",
     "data.validation",
 )
 """Keys that change how a run is computed or recorded, but not what it computes."""

@@ -6,10 +6,9 @@ import contextlib
 import itertools
 import json
 import os
-import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +33,21 @@ def read_metrics(folder: epath.Path) -> Iterator[dict[str, Any]]:
             raise UserError(f"{folder / NAME} is damaged ({error}). Restore it from a copy.") from None
 
 
-def scored(row: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """Each text that an evaluation scored, with the keys of its loss and its tokens. A summary has them too."""
-    found = {}
-    for key in row:
-        if match := re.fullmatch(r"(eval/)?test_loss_of_(.+)", key):
-            found[f"test ({match[2]})"] = key, key.replace("_loss_", "_tokens_", 1)
-        elif (match := re.fullmatch(r"(eval/)?([^/]+)_loss", key)) and (tokens := f"{key[:-4]}tokens") in row:
-            found[match[2]] = key, tokens
-    return found
+def part_keys(name: str, prefix: str = "eval/") -> tuple[str, str]:
+    """The keys of the test loss and the test tokens of one part of a mixture."""
+    return f"{prefix}test_loss_of_{name}", f"{prefix}test_tokens_of_{name}"
+
+
+def scored(row: dict[str, Any], parts: Iterable[str], prefix: str = "eval/") -> dict[str, tuple[str, str]]:
+    """Each text that an evaluation scored, with the keys of its loss and its tokens. A summary has no `prefix`.
+
+    `parts` names the parts of the run's mixture. Their keys can look like those of a validation set.
+    """
+    of_parts = {f"test ({name})": keys for name in sorted(parts) if (keys := part_keys(name, prefix))[0] in row}
+    others = row.keys() - itertools.chain(*of_parts.values())
+    names = (key[len(prefix) : -len("_loss")] for key in row if key.startswith(prefix) and key.endswith("_loss"))
+    of_sets = {name: (f"{prefix}{name}_loss", f"{prefix}{name}_tokens") for name in names}
+    return {name: keys for name, keys in of_sets.items() if others.issuperset(keys)} | of_parts
 
 
 class MetricsLog:

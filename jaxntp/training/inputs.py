@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from jaxntp.config.checks import require
 from jaxntp.config.model import HOW_IT_RUNS
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
+
+_log = logging.getLogger(__name__)
 
 
 class Inputs(NamedTuple):
@@ -65,6 +68,8 @@ def with_architecture(config: Config, source: ModelConfig) -> Config:
 
 
 def new_inputs(config: Config, start: LanguageModel | None, documents: Iterable[str] | None) -> Inputs:
+    if config.train.epochs is None:  # The length is known, so a warm-up can be refused before any text is read.
+        config.resolved(rows=1).train.with_fitting_warmup()
     config = dataclasses.replace(config, data=data.with_own_splits(config.data))
     require(
         bool(config.data.test) or config.data.stream_tokens is None,
@@ -85,6 +90,8 @@ def resumed_inputs(config: Config, run: RunFolder, stored: Config, documents: It
     config = dataclasses.replace(config, data=data.with_own_splits(config.data, stored.data))
     if config.data.split == "auto":  # the default may have been another when the run began
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, split=stored.data.split))
+    if stored.train.long_warmup == "keep":
+        config = dataclasses.replace(config, train=dataclasses.replace(config.train, long_warmup="keep"))
     asked, before = config.data, stored.data
     weights = [{name: part.weight for name, part in each.mixture.items()} for each in (asked, before)]
     if asked.training_sources and bool(asked.test) == bool(before.test) and weights[0] == weights[1]:
@@ -105,7 +112,13 @@ def _resolved(config: Config, corpus: data.Corpus) -> Inputs:
     )
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
     rows = _training_rows(corpus.train, config.data)
-    return Inputs(config.resolved(len(rows)), corpus, rows)
+    config = config.resolved(len(rows))
+    if (train := config.train.with_fitting_warmup()) != config.train:
+        _log.info(
+            "the warm-up is shortened from %d steps to %d, so that the learning rate reaches its peak in this run",
+            *(config.train.warmup_steps, train.warmup_steps),
+        )
+    return Inputs(dataclasses.replace(config, train=train), corpus, rows)
 
 
 def _training_rows(documents: data.Documents, config: DataConfig) -> data.Rows:

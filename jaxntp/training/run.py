@@ -15,7 +15,7 @@ from jaxntp.config import Config
 from jaxntp.errors import Stopped
 from jaxntp.model.decoder import count_params
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.metrics import scored
+from jaxntp.runs.metrics import part_keys, scored
 from jaxntp.training.corpus_lines import corpus_lines
 from jaxntp.training.evaluation import evaluate
 from jaxntp.training.loop import Row, run_steps
@@ -73,7 +73,7 @@ def train(
             speed = tokens_per_second
             if run.log is not None:
                 run.log.write(row, speed)
-            _comment(row, settings.steps or 0, speed)
+            _comment(row, config, speed)
             enough = stop_after is not None and stop_after(row)
 
         state = run_steps(
@@ -119,15 +119,15 @@ def _announce(run: OpenRun, step: int) -> None:
     progress.report("training", step, config.train.steps or 0, "compiling")
 
 
-def _comment(row: Row, steps: int, tokens_per_second: float | None) -> None:
+def _comment(row: Row, config: Config, tokens_per_second: float | None) -> None:
+    steps = config.train.steps or 0
     step, speed = row["step"], f"  {tokens_per_second:,.0f} tokens/s" if tokens_per_second else ""
     progress.report("training", step, steps, f"step {step}  loss {row['train/loss']:.3f}{speed}")
     if row.get("train/skipped"):
         _log.info("step %d is skipped: its gradient overflowed float16 at loss scale %g", step, row["train/loss_scale"])
     if "eval/test_loss" in row:
-        _log.info(
-            "step %d: %s", step, ", ".join(f"{name} loss {row[key]:.4f}" for name, (key, _) in scored(row).items())
-        )
+        losses = (f"{name} loss {row[key]:.4f}" for name, (key, _) in scored(row, config.data.mixture).items())
+        _log.info("step %d: %s", step, ", ".join(losses))
 
 
 def _finish(
@@ -155,6 +155,8 @@ def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:
         }
         for sets in ({"train": corpus.train, "test": corpus.test}, run.validation.sets, corpus.parts("test"))
     )
+    others = {(f"eval/{name}_loss", f"eval/{name}_tokens"): rows for name, rows in named.items()}
+    others |= {part_keys(name): rows for name, rows in parts.items()}
     stream = None if run.validation.stream is None else data.stream_rows(run.validation.stream, config.eval_len)
 
     def score(state: TrainState, last: bool) -> Row:
@@ -166,10 +168,9 @@ def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:
             row |= {f"eval/{name}_loss": result.loss, f"eval/{name}_tokens": result.tokens}
             if last:
                 row[f"eval/{name}_loss_by_position"] = result.by_position.tolist()
-        for form, sets in (("eval/{name}_{what}", named), ("eval/test_{what}_of_{name}", parts)):
-            for name, rows in sets.items():
-                result = evaluate(state.params, config.model, rows.sample(most), execution)
-                row |= {form.format(name=name, what=what): getattr(result, what) for what in ("loss", "tokens")}
+        for (loss_key, tokens_key), rows in others.items():
+            result = evaluate(state.params, config.model, rows.sample(most), execution)
+            row |= {loss_key: result.loss, tokens_key: result.tokens}
         if stream is not None:  # A published figure is of exactly these tokens, so the last evaluation scores all.
             result = evaluate(state.params, config.model, stream if last else stream.sample(most), execution)
             row |= {"eval/stream_loss": result.loss, "eval/stream_tokens": result.tokens}

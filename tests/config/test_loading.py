@@ -36,6 +36,23 @@ def test_overrides_are_typed_by_their_key_and_not_by_their_look():
     assert (config.data.train, config.data.test) == (("no",), ("010", "a b"))
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("0100", 100), ("0900", 900), ("1e5", 10**5), ("1.5e3", 1500), ("2.0E+3", 2000), ("1_000", 1000)],
+)
+def test_a_number_means_the_same_in_a_file_and_on_the_command_line(tmp_path, typed, meant):
+    (tmp_path / "run.yaml").write_text(f"train: {{steps: {typed}, save_minutes: {typed}}}\ndata.field: 3")
+    config = load_config(str(tmp_path / "run.yaml"))
+    assert config == load_config(None, [f"train.steps={typed}", f"train.save_minutes={typed}", "data.field=3"])
+    assert (config.train.steps, config.train.save_minutes) == (meant, meant)
+
+
+def test_more_epochs_than_a_run_can_take_are_refused_unless_steps_end_it():
+    assert load_config(None, ["train.epochs=1e308", "train.steps=7"]).resolved(rows=100).train.steps == 7
+    with pytest.raises(UserError, match=r"train\.epochs is 1e\+308"):
+        load_config(None, ["train.epochs=1e308"]).resolved(rows=100)
+
+
 def test_steps_given_by_the_user_replace_the_presets_epochs():
     assert load_config("minintp-7").train.total_steps(rows=1025) == 3
     assert load_config("minintp-7", ["train.steps=50"]).train.total_steps(rows=1025) == 50
@@ -74,6 +91,14 @@ def test_a_resolved_config_survives_being_written_and_resolved_again(tmp_path):
         (["model.block=bert"], "'paper', 'llama', 'gpt2', 'modern' or 'lipschitz'"),
         (["model.layers=0"], "model.layers is 0"),
         (["train.learning_rate=nan"], "train.learning_rate is nan"),
+        (["train.learning_rate=inf"], "train.learning_rate is inf; it must be a finite number"),
+        (["data.mixture.a=x", "data.mixture.b=y", "data.mixture.b.weight=inf"], "b.weight is inf; it must be a finite"),
+        (["train.warmup_steps=10000000000"], "train.warmup_steps is 10000000000; it must be a whole number from 0"),
+        (["train.steps=1e10"], "train.steps is 10000000000; it must be a whole number from 1"),
+        (["train.batch_size=" + "9" * 400], "train.batch_size is too large"),
+        *(([f"train.steps={typed}"], "valid integer") for typed in ("1.5", "1e-3", "1,000", "inf", "1e999999999")),
+        (["data.validation.a.b=x"], "data.validation cannot have a dot"),
+        (["data.mixture.a.b=x"], "data.mixture cannot have a dot"),
         (["model.heads=5"], r"model.width \(64\) is not a multiple of model.heads \(5\)"),
         (["model.kv_heads=3"], "not a multiple of model.kv_heads"),
         (["model.width=12"], "even width"),
@@ -89,6 +114,9 @@ def test_a_mistake_is_named(words, message):
     ("text", "message"),
     [
         ("model: [", "not valid YAML"),
+        ("train: {steps: 1:30}", "train.steps cannot be '1:30'"),
+        ("train: {steps: yes}", "train.steps cannot be True"),
+        ("train: {steps: 5}\ntrain: {seed: 1}", "train is given again on line 2"),
         ("some prose", "must hold sections"),
         ("format_version: 2", "format_version 2"),
         ("format_version: one", "no jaxntp wrote"),

@@ -4,7 +4,7 @@ import pytest
 from etils import epath
 
 from jaxntp.errors import UserError
-from jaxntp.runs.metrics import MetricsLog, read_metrics
+from jaxntp.runs.metrics import MetricsLog, read_metrics, scored
 
 
 def write(folder, after, steps, loss):
@@ -34,3 +34,17 @@ def test_a_full_disk_under_tensorboard_raises_in_the_caller(tmp_path, monkeypatc
     monkeypatch.setattr("tensorboardX.record_writer.open_file", lambda path: epath.Path("/dev/full").open("wb"))
     with pytest.raises(OSError, match="No space left"):
         write(epath.Path(tmp_path), 0, range(1, 50), loss=5.0)
+
+
+@pytest.mark.parametrize("prefix", ["eval/", ""])
+def test_a_validation_set_and_a_part_of_a_mixture_are_told_apart_whatever_their_names(prefix):
+    keys = {
+        "test": ("test_loss", "test_tokens"),
+        "test_loss_of_a": ("test_loss_of_a_loss", "test_loss_of_a_tokens"),
+        "test (a)": ("test_loss_of_a", "test_tokens_of_a"),
+        "test (b_loss)": ("test_loss_of_b_loss", "test_tokens_of_b_loss"),
+        "test (b_tokens)": ("test_loss_of_b_tokens", "test_tokens_of_b_tokens"),
+    }
+    keys = {name: tuple(prefix + key for key in pair) for name, pair in keys.items()}
+    row = dict.fromkeys(["step", "unigram_loss", *(key for pair in keys.values() for key in pair)], 1)
+    assert scored(row, ["a", "b_loss", "b_tokens", "without_test_text"], prefix) == keys

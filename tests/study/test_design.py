@@ -6,7 +6,7 @@ import pytest
 from jaxntp.config.loading import load_config, parse_overrides
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder
-from jaxntp.study.sweeps.design import load_sweep, read_sweep, record_sweep, with_recorded_splits
+from jaxntp.study.sweeps.design import load_sweep, read_sweep, record_sweep, with_recorded_defaults
 
 
 @pytest.fixture
@@ -99,11 +99,30 @@ def test_a_sweep_of_an_earlier_release_goes_on_with_its_split_in_new_runs_too(sw
     record["cells"][0]["data"] |= {"split": stored} if stored else {}
     folder.write_json("sweep.json", record)
     asked = sweep_of("seeds: [0, 1]\ngrid: {model.layers: [1, 2]}", *words)
-    assert with_recorded_splits(folder, asked) == asked  # nothing has begun yet
+    assert with_recorded_defaults(folder, asked) == asked  # nothing has begun yet
     (run := folder.path / first.cells[0].folder).mkdir(parents=True)
     for name in ("config.yaml", "data.json"):
         (run / name).touch()
-    record_sweep(folder, with_recorded_splits(folder, asked))
+    record_sweep(folder, with_recorded_defaults(folder, asked))
     assert [cell.config.data.split for cell in read_sweep(folder).cells] == [split] * 4
     with pytest.raises(UserError, match=r"data\.split"):
-        record_sweep(folder, with_recorded_splits(folder, sweep_of("grid: {model.layers: [1]}", "data.split=end")))
+        record_sweep(folder, with_recorded_defaults(folder, sweep_of("grid: {model.layers: [1]}", "data.split=end")))
+
+
+def test_a_sweeps_numbers_are_decimal(sweep_of):
+    sweep = sweep_of("seeds: [010, 09]\nlengths: [1e3]\ngrid: {train.steps: [0100, 1e5]}")
+    found = [(cell.config.train.steps, cell.config.train.seed) for cell in sweep.cells]
+    assert (found, sweep.lengths) == ([(100, 10), (100, 9), (10**5, 10), (10**5, 9)], [1000])
+
+
+def test_a_sweep_of_an_earlier_release_keeps_its_long_warmup_for_new_seeds(sweep_of, tmp_path):
+    folder = RunFolder.at(tmp_path / "sweep")
+    record_sweep(folder, first := sweep_of("train.steps: 5"))
+    record = folder.read_json("sweep.json")
+    del record["cells"][0]["train"]["long_warmup"]
+    folder.write_json("sweep.json", record)
+    (run := folder.path / first.cells[0].folder).mkdir(parents=True)
+    for name in ("config.yaml", "data.json"):
+        (run / name).touch()
+    cells = with_recorded_defaults(folder, sweep_of("train.steps: 5", seeds=[0, 1])).cells
+    assert [cell.config.train.with_fitting_warmup().warmup_steps for cell in cells] == [20, 20]

@@ -125,7 +125,7 @@ def test_two_hosts_sweep_past_a_failed_cell(two_hosts, tiny_settings, tiny_run, 
 
 @pytest.mark.slow
 def test_two_hosts_race_and_take_one_kernel(two_hosts, tiny_settings, tmp_path):
-    words = "model.attention=pallas", "data.seq_len=256", "train.steps=2", "--out", tmp_path / "run", "--json"
+    words = "model.attention=pallas", "data.seq_len=256", "train.steps=3", "--out", tmp_path / "run", "--json"
     (out, _), _ = outputs(two_hosts("train", *tiny_settings, *words))
     trials = [json.loads(next((tmp_path / f"cache-{host}/attention").iterdir()).read_text()) for host in range(2)]
     assert trials[0].keys() == trials[1].keys() == {"tpu:128", "tpu:256"}

@@ -24,8 +24,8 @@ def test_the_last_evaluation_takes_a_quarter_of_the_runs_tokens_within_limits(se
 
 def test_a_short_run_scores_a_sample_and_eval_the_whole_test_split(tiny_settings, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxntp.config._LEAST_LAST_EVAL_TOKENS", 1)
-    config = load_config(None, [*tiny_settings, "mesh.data=1", "train.steps=2", "train.eval_rows=2"])
+    config = load_config(None, [*tiny_settings, "mesh.data=1", "train.steps=3", "train.eval_rows=2"])
     summary = train(config, tmp_path).summary
     (whole,) = jaxntp.evaluate(tmp_path)["results"]
-    assert max(summary["test_tokens"], summary["train_tokens"]) <= 2 * 8 * 16 // 4
+    assert max(summary["test_tokens"], summary["train_tokens"]) <= 3 * 8 * 16 // 4
     assert summary["test_tokens"] < whole["tokens"] == summary["test_split_tokens"]

@@ -97,7 +97,8 @@ def test_an_unfinished_run_can_be_lengthened_before_its_decay_and_in_it(stop, co
 @pytest.mark.parametrize("share", [0.5, 1.0])
 def test_more_epochs_lengthen_a_run_even_if_it_was_never_flat(share, config, tmp_path):
     for folder, epochs in (("run", 0.7), ("run", 1.6), ("long", 1.6)):
-        train(config("train.steps=null", f"train.epochs={epochs}", f"train.decay_share={share}"), tmp_path / folder)
+        words = "train.steps=null", f"train.epochs={epochs}", f"train.decay_share={share}", "train.warmup_steps=0"
+        train(config(*words), tmp_path / folder)
     require_equal(tmp_path / "run", tmp_path / "long")
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxntp
 from jaxntp.config.loading import load_config
+from jaxntp.data import Validation, open_corpus
 from jaxntp.errors import UserError
 
 
@@ -40,3 +41,11 @@ def test_it_resumes_with_its_text_moved_and_every_set_has_the_loss_that_eval_giv
     assert nats / summary["test_tokens"] == pytest.approx(summary["test_loss"], rel=1e-5)
     assert "test (dogs),12," in (whole.path / "report/validation.csv").read_text()
     assert any("pool of the mixture" in line for line in summary["certificate"]["bounds"][0]["assumptions"])
+
+
+@pytest.mark.parametrize("name", ["test_split", "test_loss_of_a"])
+def test_a_set_may_not_overwrite_another_metric(name, tiny_settings):
+    source = tiny_settings[0].partition("=")[2]
+    config = load_config(None, [*tiny_settings[1:], f"data.mixture.a_loss={source}", f"data.validation.{name}=x"]).data
+    with pytest.raises(UserError, match=rf"data\.validation\.{name} would be logged under a key"):
+        Validation(config, open_corpus(config, vocab_size=300))

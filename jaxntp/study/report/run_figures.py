@@ -95,9 +95,9 @@ def gap(page: Page, history: History) -> None:
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def other_texts(page: Page, history: History) -> None:
+def other_texts(page: Page, history: History, parts: list[str]) -> None:
     """The validation sets, and the test split by the parts of a mixture."""
-    texts = {name: keys for row in history.evaluations for name, keys in scored(row).items()}
+    texts = {name: keys for row in history.evaluations for name, keys in scored(row, parts).items()}
     texts = {name: keys for name, keys in texts.items() if name not in ("train", "test")}
     if not texts:
         return

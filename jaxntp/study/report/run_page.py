@@ -132,7 +132,7 @@ def _add_losses(page: Page, config: Config, history: History, summary: Json | No
         ]
         caption = f"Evaluations, in nats per token at length {config.eval_len}. A run's last scores more text."
         page.table("evaluations", caption, [*columns, Column("test tokens", ",")], rows, folded=True)
-    run_figures.other_texts(page, history)
+    run_figures.other_texts(page, history, list(config.data.mixture))
     if summary is not None and "test_loss_by_position" in summary:
         run_figures.by_position(page, summary)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.config.loading import PRESETS, build_config, dotted, migrated, read_yaml, settings_of
+from jaxntp.config.parsing import whole_number
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 from jaxntp.runs.paths import require_usable
@@ -109,6 +110,7 @@ def _name(run: dict[str, Any], own: dict[str, Any], point: dict[str, Any]) -> st
 
 
 def _numbers(values: Any, name: str, least: int, most: int) -> list[int]:
+    values = list(map(whole_number, values)) if isinstance(values, list) else values
     require(
         values is None
         or (isinstance(values, list) and all(type(each) is int and least <= each <= most for each in values)),
@@ -117,19 +119,28 @@ def _numbers(values: Any, name: str, least: int, most: int) -> list[int]:
     return list(dict.fromkeys(values or ()))
 
 
-def with_recorded_splits(folder: RunFolder, sweep: Sweep) -> Sweep:
-    """A sweep that has begun keeps its split, for new runs and seeds too, even if the default has changed since."""
+def with_recorded_defaults(folder: RunFolder, sweep: Sweep) -> Sweep:
+    """A sweep that has begun keeps its split and its long warm-ups, for new runs and seeds too.
+
+    The defaults may have changed since it began.
+    """
     recorded = read_sweep(folder).cells if (folder.path / RECORD).exists() else []
     splits = {cell.name: cell.config.data.split for cell in recorded}
     if not any(RunFolder(folder.path / cell.folder).holds_run() for cell in recorded):
         return sweep
     shared = recorded[0].config.data.split if len(set(splits.values())) == 1 else "auto"
 
-    def continued(cell: Cell) -> Cell:
-        data = dataclasses.replace(cell.config.data, split=splits.get(cell.name, shared))
-        return cell._replace(config=dataclasses.replace(cell.config, data=data))
+    keeps_warmups = all(cell.config.train.long_warmup == "keep" for cell in recorded)
 
-    return sweep._replace(cells=[continued(cell) if cell.config.data.split == "auto" else cell for cell in sweep.cells])
+    def continued(cell: Cell) -> Cell:
+        data, train = cell.config.data, cell.config.train
+        if data.split == "auto":
+            data = dataclasses.replace(data, split=splits.get(cell.name, shared))
+        if keeps_warmups:
+            train = dataclasses.replace(train, long_warmup="keep")
+        return cell._replace(config=dataclasses.replace(cell.config, data=data, train=train))
+
+    return sweep._replace(cells=list(map(continued, sweep.cells)))
 
 
 def record_sweep(folder: RunFolder, sweep: Sweep) -> None:

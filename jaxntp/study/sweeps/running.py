@@ -16,8 +16,12 @@ from jaxntp.config import Config
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
+<<<<<<< Updated upstream
 from jaxntp.study.sweeps import proved
 from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, read_sweep, record_sweep, with_recorded_splits
+=======
+from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, record_sweep, with_recorded_defaults
+>>>>>>> Stashed changes
 from jaxntp.study.sweeps.measuring import add_measures
 from jaxntp.study.sweeps.results import FAILURE, GROUPS, SCORES
 from jaxntp.training.attention import choose_execution
@@ -35,7 +39,7 @@ _GAP_TOKENS = 2**23
 def run_sweep(folder: RunFolder, sweep: Sweep, indices: Iterable[int]) -> Iterator[dict[str, Any]]:
     """The status of each of these cells. One that fails does not stop the others."""
     sweep = sweep._replace(cells=[cell._replace(config=with_absolute_paths(cell.config, None)) for cell in sweep.cells])
-    sweep = hosts.together(lambda: with_recorded_splits(folder, sweep))
+    sweep = hosts.together(lambda: with_recorded_defaults(folder, sweep))
     hosts.on_first(lambda: record_sweep(folder, sweep))
     delta = hosts.from_first(lambda: proved.share(read_sweep(folder)))
     for index in indices:
