@@ -16,12 +16,8 @@ from jaxntp.config import Config
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
-<<<<<<< Updated upstream
 from jaxntp.study.sweeps import proved
-from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, read_sweep, record_sweep, with_recorded_splits
-=======
-from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, record_sweep, with_recorded_defaults
->>>>>>> Stashed changes
+from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, read_sweep, record_sweep, with_recorded_defaults
 from jaxntp.study.sweeps.measuring import add_measures
 from jaxntp.study.sweeps.results import FAILURE, GROUPS, SCORES
 from jaxntp.training.attention import choose_execution
