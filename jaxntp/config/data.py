@@ -58,6 +58,8 @@ class DataConfig:
     split: Split = "auto"
     """`auto`, or `cluster`, keeps near-copies on one side, and of a long file holds out the end. `end` does that for
     any text. `document` keeps only exact copies together. `token_cluster` is for runs of earlier releases."""
+    own_splits: bool = False
+    """Set for a dataset's own splits. Near-copies of test documents stay in training, unless under 1% of it."""
     format: Format = "auto"
     """How files are read. `auto` goes by the extension; `json` is JSON Lines or a list of objects."""
     field: str = "text"

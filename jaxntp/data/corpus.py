@@ -107,6 +107,11 @@ class Corpus:
         )
         if splits.method != "document":
             return held_out
+        held_out = held_out.unless(
+            self.config.own_splits and self.config.split != "document" and self.near_copy_share,
+            f"There is no claim for new documents: {self.near_copy_share:.1%} of the dataset's own test documents have "
+            "a near-copy in its training files. Give the files as data.train and data.test to leave those out.",
+        )
         return held_out.unless(
             self.config.split != "document",
             "There is no claim for new documents: the text has too few clusters of near-copies to hold some out, as "

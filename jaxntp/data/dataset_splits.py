@@ -76,7 +76,9 @@ def with_own_splits(config: DataConfig, stored: DataConfig | None = None) -> Dat
     except MissingSource:  # Whoever reads the source reports that, unless the cache still has its tokens.
         if stored is None or config.train != tuple(selection(source)[0] for source in stored.train):
             return config
-        return dataclasses.replace(config, train=stored.train, test=config.test or stored.test)
+        return dataclasses.replace(
+            config, train=stored.train, test=config.test or stored.test, own_splits=stored.own_splits
+        )
 
 
 def moved_to(config: DataConfig, sources: Sequence[str]) -> DataConfig:
@@ -102,6 +104,7 @@ def _with_own_splits(config: DataConfig) -> DataConfig:
     own_test = own.pop("test", ())
     # With only two splits, as nanoGPT and llm.c have, the second is the run's test split.
     test = held_out(config.test, "test", "validation") or own_test or own.pop("validation", ())
+    config = dataclasses.replace(config, own_splits=config.own_splits or (bool(test) and not config.test))
     for name, part in config.mixture.items():
         of_part = sources_by_split(part.sources, config)
         mixture[name] = dataclasses.replace(part, sources=of_part.pop("train"))

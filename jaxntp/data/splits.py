@@ -31,6 +31,7 @@ from jaxntp.machine import cache_folder
 
 Origin = Literal["not_fitted", "held_out", "saw_test", "saw_train", "unknown"]
 _DOCUMENTS_AT_ONCE = 2**18
+_SLIGHT_SHARE = 0.01
 
 
 class Splits(NamedTuple):
@@ -139,7 +140,9 @@ def _with_test_source(
     if config.split != "document":
         near = shared | (available & near_copies_in(store, test_store))
         # Text from one template has nothing left without the near-copies, so it loses only the exact ones.
-        if near.sum() == available.sum() or (method == "document" and (near & ~shared).any()):
+        # So does a dataset with splits of its own, unless leaving them out hardly changes it.
+        may_lose = 0 if method == "document" else _SLIGHT_SHARE * available.sum() if config.own_splits else math.inf
+        if near.sum() == available.sum() or (near & ~shared).sum() > may_lose:
             method = "document"
         else:
             held_out = whole_store(test_store, in_order=config.split == "end")

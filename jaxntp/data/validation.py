@@ -50,7 +50,7 @@ class Validation:
             documents, trained = store.documents, corpus.train_store
             hashes = (trained.documents if config.split == "token_cluster" else trained.as_stored(corpus.train)).hashes
             seen = among(documents.hashes, hashes) | among(documents.hashes, trained.cut_files)
-            if config.split == "auto" and not seen.all():
+            if config.split == "auto" and not seen.all() and not (config.own_splits and name == "validation"):
                 seen |= corpus.trains_on_near_copies_of(store)
             require(
                 not seen.all() and not among(store.cut_files, hashes).any(),
@@ -63,7 +63,7 @@ class Validation:
         """The ids that `data.stream_tokens` asks for, with the one that precedes the first prediction."""
         if config.stream_tokens is not None:
             self.stream = _test_stream(config, corpus, config.stream_tokens + 1)
-            digest = hashlib.sha256(self.stream).hexdigest()
+            digest = hashlib.sha256(self.stream.data).hexdigest()
             require(
                 self.fingerprints.setdefault("stream", digest) == digest,
                 f"data.test now starts with other tokens than {run} has scored as its stream. Give the same files.",

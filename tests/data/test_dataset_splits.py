@@ -105,6 +105,19 @@ def test_of_two_splits_the_second_is_the_test_split_and_the_shards_text_is_passe
     assert splits_of(tmp_path / "set") == in_order({"train": texts["train"], "test": texts["validation"]})
 
 
+@pytest.mark.parametrize(("copied", "trained", "target"), [(1, 199, "fresh_documents"), (20, 200, None)])
+def test_near_copies_stay_at_the_cost_of_the_claim_unless_they_are_few(copied, trained, target, jsonl, tmp_path):
+    texts = [np.random.default_rng(seed).bytes(100).hex() for seed in range(350)]
+    near = [f"{text}." for text in texts]
+    jsonl(texts[:200], "set/train.jsonl")
+    jsonl(near[100:105] + texts[205:250], "set/validation.jsonl")
+    jsonl(near[:copied] + texts[250 + copied :], "set/test.jsonl")
+    corpus = open_corpus(DataConfig((str(tmp_path / "set"),), tokenizer="bytes"), vocab_size=300)
+    validation = Validation(corpus.config, corpus).sets["validation"]
+    assert (len(corpus.train), len(validation), len(corpus.test), corpus.held_out.target) == (trained, 50, 100, target)
+    assert target or "20.0% of the dataset's own test documents" in corpus.held_out.reason
+
+
 def test_a_saved_dataset_has_its_splits(tmp_path, texts, splits_of):
     import datasets
 

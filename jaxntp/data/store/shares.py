@@ -147,7 +147,7 @@ def _changed_files(shares: Sequence[Sequence[Piece]], text: Text) -> dict[int, s
     changed = {}
     for share, pieces in enumerate(shares):
         for piece in pieces:
-            recorded = collections.Counter(piece["contents"])
+            recorded = collections.Counter[str](piece["contents"])
             for part, digest in itertools.islice(files, len(piece["contents"])):
                 recorded[digest] -= 1
                 if recorded[digest] < 0:
