@@ -1,4 +1,4 @@
-"""Which documents share most of their phrases, from their MinHash signatures. docs/data.md gives the method.
+"""Which documents share many of their phrases, from their MinHash signatures. docs/data.md gives the method.
 
 A stored run finds its split again through this module, so nothing here may change its results.
 """
@@ -7,19 +7,28 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt16, UInt32, UInt64
 
 Signatures = UInt16[np.ndarray, "documents hashes"]
 
-_BANDS, _PER_BAND = 21, 3
-SIGNATURE_SIZE = _BANDS * _PER_BAND
-_LEAST_AGREEING = 32
-"""Of the 63 hashes. Each agrees with the probability that a phrase of either document is in both."""
+SIGNATURE_SIZE = 63
 _ODD = np.frombuffer(hashlib.shake_256(b"jaxntp near-copies").digest(4 * SIGNATURE_SIZE), "<u4") | np.uint32(1)
 MIX = np.uint64(0x9E3779B97F4A7C15)
 _DOCUMENTS_AT_ONCE = 2**16
+
+
+class Likeness(NamedTuple):
+    """When two documents are near-copies. Each hash agrees with the probability that a phrase of either is in both."""
+
+    band_size: int = 2
+    """Only documents that agree on a whole band of so many hashes are compared."""
+    least_agreeing: int = 25
+
+
+_USUAL = Likeness()
 
 
 def min_hashes(phrases: UInt32[np.ndarray, "phrases"], firsts: Int[np.ndarray, "documents"]) -> Signatures:
@@ -27,19 +36,21 @@ def min_hashes(phrases: UInt32[np.ndarray, "phrases"], firsts: Int[np.ndarray, "
     return np.stack([np.minimum.reduceat(phrases * odd, firsts).astype(np.uint16) for odd in _ODD], axis=1)
 
 
-def cluster_labels(signatures: Signatures, order: Int[np.ndarray, "documents"]) -> Int[np.ndarray, "documents"]:
+def cluster_labels(
+    signatures: Signatures, order: Int[np.ndarray, "documents"], likeness: Likeness = _USUAL
+) -> Int[np.ndarray, "documents"]:
     """A number for each document, shared by those that a chain of near-copies joins.
 
     Of the documents that agree on a band, each is compared only with the one before it in `order`. So the work is
     linear in their number even when all of them are alike.
     """
     labels = np.arange(len(signatures), dtype=np.int32)
-    for keys in _band_keys(signatures):
+    for keys in _band_keys(signatures, likeness):
         ranked = order[keys[order].argsort(kind="stable")]
         tied = np.flatnonzero(np.diff(keys[ranked]) == 0)
         pairs = np.stack([ranked[tied], ranked[tied + 1]])
         pairs = pairs[:, labels[pairs[0]] != labels[pairs[1]]]
-        links = labels[pairs[:, _alike(signatures, pairs[0], signatures, pairs[1])]]
+        links = labels[pairs[:, _alike(signatures, pairs[0], signatures, pairs[1], likeness)]]
         if links.size:
             from scipy.sparse import coo_array, csgraph
 
@@ -64,11 +75,11 @@ def have_near_copies(signatures: Signatures, others: Iterable[Signatures]) -> Bo
     """Whether each document has a near-copy among `others`, which come in blocks of any size."""
     found = np.zeros(len(signatures), bool)
     for block in _at_least(others, max(len(signatures), _DOCUMENTS_AT_ONCE)):
-        for keys, other_keys in zip(_band_keys(signatures), _band_keys(block), strict=True):
+        for keys, other_keys in zip(_band_keys(signatures, _USUAL), _band_keys(block, _USUAL), strict=True):
             order = other_keys.argsort(kind="stable")
             candidates = order[np.searchsorted(other_keys[order], keys).clip(max=len(order) - 1)]
             tied = np.flatnonzero((other_keys[candidates] == keys) & ~found)
-            found[tied] = _alike(signatures, tied, block, candidates[tied])
+            found[tied] = _alike(signatures, tied, block, candidates[tied], _USUAL)
     return found
 
 
@@ -85,14 +96,17 @@ def _at_least(blocks: Iterable[Signatures], size: int) -> Iterator[Signatures]:
         yield np.concatenate(waiting)
 
 
-def _band_keys(signatures: Signatures) -> Iterator[np.ndarray]:
-    for band in np.split(signatures, _BANDS, axis=1):
-        yield band.astype(np.int64) @ 2 ** (16 * np.arange(_PER_BAND))
+def _band_keys(signatures: Signatures, likeness: Likeness) -> Iterator[np.ndarray]:
+    size = likeness.band_size
+    for first in range(0, SIGNATURE_SIZE - size + 1, size):
+        yield signatures[:, first : first + size].astype(np.int64) @ 2 ** (16 * np.arange(size))
 
 
-def _alike(one: Signatures, rows: np.ndarray, other: Signatures, other_rows: np.ndarray) -> np.ndarray:
+def _alike(
+    one: Signatures, rows: np.ndarray, other: Signatures, other_rows: np.ndarray, likeness: Likeness
+) -> np.ndarray:
     alike = np.empty(len(rows), bool)
     for start in range(0, len(rows), _DOCUMENTS_AT_ONCE):
         part = slice(start, start + _DOCUMENTS_AT_ONCE)
-        alike[part] = (one[rows[part]] == other[other_rows[part]]).sum(1) >= _LEAST_AGREEING
+        alike[part] = (one[rows[part]] == other[other_rows[part]]).sum(1) >= likeness.least_agreeing
     return alike

@@ -8,6 +8,8 @@ Stored runs depend on these hashes, so nothing here may change its results.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from jaxtyping import Bool, Int, UInt8, UInt64
 from jaxntp.data.near_copies import MIX, Signatures, min_hashes
 from jaxntp.data.tokenizers.kinds import Tokenizer
 
-_WORD, _SHORT_PHRASE, _LONG_PHRASE = 8, 16, 32
+_WORD, _SHORT_PHRASE, _LONG_PHRASE = 8, 12, 36
 """In bytes. Signatures are made of short phrases. Passages are long ones, which unrelated texts rarely share."""
 _WINDOW = 128
 """Of every so many long phrases in a row, the one with the least hash is a passage (winnowing)."""
@@ -76,8 +78,8 @@ def _sketch(text: UInt8[np.ndarray, "bytes"], ends: np.ndarray, breaks: np.ndarr
     padded = np.concatenate([text, np.zeros(_LONG_PHRASE + _WINDOW + _WORD, np.uint8)])
     words = np.ndarray(len(padded) - _WORD + 1, "<u8", padded, strides=1)  # the 8 bytes from each place on
     of_words = _mixed(words)
-    short = _mixed(of_words[:-_WORD] * MIX + of_words[_WORD:])
-    long = _mixed(short[:-_SHORT_PHRASE] * MIX + short[_SHORT_PHRASE:])
+    short = _joined(of_words, (0, _SHORT_PHRASE - _WORD))
+    long = _joined(short, range(0, _LONG_PHRASE, _SHORT_PHRASE))
 
     def of_whole(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """A hash of each stretch: of its first word, its size and the sum of all its words' hashes."""
@@ -110,6 +112,12 @@ def _winnowed(phrases: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tupl
     places = np.union1d(np.flatnonzero(least[1:] != least[:-1]) + 1, starts)
     places = places[places <= last_starts[np.searchsorted(ends, places, "right").clip(max=len(ends) - 1)]]
     return places, least[places]
+
+
+def _joined(hashes: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
+    """For each place, one hash of those at these offsets from it."""
+    parts = (hashes[offset : len(hashes) - offsets[-1] + offset] for offset in offsets)
+    return _mixed(functools.reduce(lambda joined, part: joined * MIX + part, parts))
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:

@@ -15,13 +15,22 @@ from jaxtyping import Int
 
 from jaxntp import progress
 from jaxntp.data.digests import digest_of
-from jaxntp.data.near_copies import MIX, SIGNATURE_SIZE, Signatures, cluster_hashes, cluster_labels, min_hashes
+from jaxntp.data.near_copies import (
+    MIX,
+    SIGNATURE_SIZE,
+    Likeness,
+    Signatures,
+    cluster_hashes,
+    cluster_labels,
+    min_hashes,
+)
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.writes import write_file
 from jaxntp.machine import cache_folder
 
 _PHRASE_BYTES, _LEAST_PHRASE_TOKENS = 16, 4
+_LIKENESS = Likeness(band_size=3, least_agreeing=32)
 _TOKENS_AT_ONCE = 2**16
 
 
@@ -31,7 +40,7 @@ def token_labels(stores: Sequence[Store], tokenizer: Tokenizer) -> Int[np.ndarra
     note = cache_folder() / "clusters" / f"{key[:32]}.npy"
     if not note.exists():
         signed = np.concatenate([signatures(store.documents, tokenizer) for store in stores])
-        np.save(content := io.BytesIO(), cluster_labels(signed, np.arange(len(signed))))
+        np.save(content := io.BytesIO(), cluster_labels(signed, np.arange(len(signed)), _LIKENESS))
         write_file(note, content.getvalue())
     return np.load(note)
 

@@ -54,14 +54,14 @@ def sketch(texts, tokenizer=None):
 
 def test_near_copies_are_the_documents_that_share_most_phrases_by_an_exact_count(monkeypatch):
     monkeypatch.setattr(near_copies, "_DOCUMENTS_AT_ONCE", 50)
-    texts = [*families(40, 3), *families(40, 3, changes=14, seed=1), *"abcdefghijkl"]
+    texts = [*families(40, 3), *families(40, 3, changes=22, seed=1), *"abcdefghijkl"]
     asked, others = texts[::3], texts[1::3] + texts[2::3]
     bare = ([text.replace(" ", "") for text in each] for each in (asked, others))
-    own, theirs = ([{text[at : at + 16] for at in range(max(1, len(text) - 15))} for text in each] for each in bare)
+    own, theirs = ([{text[at : at + 12] for at in range(max(1, len(text) - 11))} for text in each] for each in bare)
     closest = np.array([max(len(one & other) / len(one | other) for other in theirs) for one in own])
     found = near_copies.have_near_copies(sketch(asked).signatures, np.array_split(sketch(others).signatures, 7))
-    assert (closest > 0.75).sum() > 20 and (closest < 0.3).sum() > 20
-    assert found[closest > 0.75].all() and not found[closest < 0.3].any()
+    assert (closest > 0.75).sum() > 20 and (closest < 0.2).sum() > 20
+    assert found[closest > 0.75].all() and not found[closest < 0.2].any()
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", None])
@@ -76,6 +76,15 @@ def test_by_default_no_family_is_parted_and_each_counts_once(jsonl, tokenizer):
     assert len(corpus.train) + len(corpus.test) + len(corpus.tokenizer_share) == len(texts)
     wanted = {"target": "fresh_documents", "reason": None, "clusters": len(test), "tokenizer_took_clusters": False}
     assert corpus.record()["held_out"] == wanted
+
+
+def test_short_pages_whose_snapshots_differ_by_a_character_are_kept_together(jsonl):
+    rng = np.random.default_rng(0)
+    pages = ["".join(rng.choice(LETTERS, 100)) for _ in range(100)]
+    texts = [f"{page[:at]}#{page[at + 1 :]}" for page in pages for at in rng.integers(4, 100, size=3)]
+    corpus = corpus_of(jsonl, texts)
+    assert not names(corpus, corpus.test) & names(corpus, corpus.train)
+    assert corpus.record()["held_out"]["clusters"] == len(names(corpus, corpus.test)) > 15
 
 
 def test_the_tokenizer_takes_a_twentieth_of_the_clusters_however_large_they_are(jsonl, monkeypatch):
@@ -173,7 +182,7 @@ def test_a_start_on_a_prepared_corpus_sketches_nothing_and_damaged_sketches_are_
     assert data.open_corpus(config, vocab_size=300).record() == record
 
 
-@pytest.mark.parametrize("disagreeing", [0.05, 0.35], ids=["one cluster", "many false candidates"])
+@pytest.mark.parametrize("disagreeing", [0.05, 0.6], ids=["one cluster", "many false candidates"])
 def test_comparisons_and_memory_grow_linearly_when_all_documents_are_alike(monkeypatch, disagreeing):
     compared, alike, rng, peaks = [], near_copies._alike, np.random.default_rng(0), []
     monkeypatch.setattr(near_copies, "_alike", lambda *each: compared.append(len(each[1])) or alike(*each))
@@ -184,12 +193,12 @@ def test_comparisons_and_memory_grow_linearly_when_all_documents_are_alike(monke
         labels = near_copies.cluster_labels(signatures, np.arange(count))
         peaks.append(tracemalloc.get_traced_memory()[1] / count)
         tracemalloc.stop()
-        assert sum(compared) <= 21 * count and (len(set(labels)) == 1) == (disagreeing == 0.05)
+        assert sum(compared) <= 31 * count and (len(set(labels)) == 1) == (disagreeing == 0.05)
     assert peaks[2] <= 1.1 * peaks[1]
 
 
 def test_a_documents_sketch_depends_on_neither_its_neighbours_nor_its_spacing_nor_its_tokens(jsonl, prose):
-    texts = [*prose(40, words=80), "a", "sixteen bytes here", "x\ny", *families(2, 1)]
+    texts = [*prose(40, words=80), "a", "twelve bytes.", "x\ny", *families(2, 1)]
     together, alone = sketch(texts), [sketch([text]) for text in texts]
     trained = corpus_of(jsonl, prose(200), tokenizer=None).tokenizer
     (backend := tokenizers.ByteLevelBPETokenizer()).train_from_iterator(texts, vocab_size=290, show_progress=False)
@@ -210,7 +219,8 @@ def test_sketches_are_those_of_the_documented_hashes_which_stored_runs_depend_on
     def phrase(text):
         if len(text) == 8:
             return mixed(int.from_bytes(text, "little"))
-        return mixed(phrase(text[: len(text) // 2]) * 0x9E3779B97F4A7C15 + phrase(text[len(text) // 2 :]))
+        parts = [text[:8], text[4:]] if len(text) == 12 else [text[:12], text[12:24], text[24:]]
+        return mixed(sum(phrase(part) * 0x9E3779B97F4A7C15**power for power, part in enumerate(parts[::-1])))
 
     def phrases(text, size):
         return [phrase(text[at : at + size]) for at in range(len(text) - size + 1)]
@@ -218,10 +228,10 @@ def test_sketches_are_those_of_the_documented_hashes_which_stored_runs_depend_on
     def whole(text):
         return mixed(phrase(text[:8].rjust(8, b"\0")) + sum(phrases(text, 8)) + len(text))
 
-    for text in ("hi", "twelve bytes.", "one line\n\n" + families(1, 1)[0] + "\n漢字"):
+    for text in ("hi", "eleven bytes", "one line\n\n" + families(1, 1)[0] + "\n漢字"):
         found, lines = sketch([text]), text.replace(" ", "").encode().split()
         bare = b"".join(lines)
-        short, long = phrases(bare, 16) or [whole(bare)], phrases(bare, 32)
+        short, long = phrases(bare, 12) or [whole(bare)], phrases(bare, 36)
         assert found.signatures[0].tolist() == [min((each >> 32) * by % 2**32 for each in short) % 2**16 for by in odd]
         sampled = dict.fromkeys(min(long[at : at + 128]) for at in range(len(long) - 127))
         wanted = [whole(line) >> 16 << 16 | len(line) for line in lines] + [mixed(each) >> 16 << 16 for each in sampled]

@@ -38,7 +38,8 @@ def of_start(config: Config, corpus: data.Corpus, run: RunFolder | None = None) 
     start, recorded = config.train.init_from, run and data.read_record(run.path)
     texts = recorded[1:] if recorded else data.training_history(start, corpus.train_store)
     test = data.overlap(texts, corpus.test_store, corpus.test)
-    found = {"start_saw_test": bool(test.seen.any() or test.cut_otherwise), "start_unknown": test.unknown}
+    saw_test = bool(test.seen.any() or test.cut_otherwise)
+    found: dict[str, Any] = {"start_saw_test": saw_test, "start_unknown": test.unknown}
     if config.train.freezes_base:
         train = data.overlap(texts, corpus.train_store, corpus.train)
         places = np.flatnonzero(train.seen)
