@@ -32,8 +32,10 @@ LAYOUTS = [
 
 
 @pytest.fixture
-def texts(prose):
-    return {"train": prose(200), "validation": prose(50, seed=1), "test": prose(100, seed=2)}
+def texts():
+    """None is a near-copy of another, which would be left out."""
+    rng, sizes = np.random.default_rng(0), {"train": 200, "validation": 50, "test": 100}
+    return {split: [f"{n} café {rng.bytes(20).hex(' ', 4)}" for n in range(size)] for split, size in sizes.items()}
 
 
 @pytest.fixture
