@@ -67,7 +67,11 @@ def find_text(model: LanguageModel, sources: Sequence[str], reading: DataConfig)
     """The test split of the model's run; or else all of `sources` that the model is not known to have seen."""
     run = model.run
     require(run is not None or bool(sources), "This model was not trained here, so it has no test split. Give --data.")
-    store = hosts.together(lambda: data.open_store(sources, reading, model.tokenizer)) if sources else None
+    store = (
+        hosts.together(lambda: data.store_to_score(sources, reading, model.tokenizer, run and run.path))
+        if sources
+        else None
+    )
     own = run and run.read_json("data.json")["stores"]["train"]["text_fingerprint"]
     if run is not None and (store is None or store.text_fingerprint == own):
         corpus = hosts.together(lambda: data.reopen_corpus(run.path, reading, sources=sources))

@@ -173,7 +173,7 @@ def bounds(page: Page, marks: list[Mark], guessing: float, unigram: float | None
             if mark.lower is not None:
                 panel.plot(start, row, color=color, marker="|", ms=8, mew=1.5)
             panel.plot(mark.measured, row, "o", color="k", ms=4, label=None if row else "measured")
-            figures = "none" if mark.upper is None else rounded_up(mark.upper, 2 if mark.upper < 100 else 0)
+            figures = "none" if mark.upper is None else rounded_up(mark.upper, 3 if mark.upper < 100 else 0)
             panel.annotate(figures, (end, row), (6, 0), textcoords="offset points", va="center", bbox=_BEHIND)
         for name, level, dashes in baselines:
             if level is not None:
