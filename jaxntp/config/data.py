@@ -67,7 +67,8 @@ class DataConfig:
     encoding: str = "utf-8"
     """The encoding of the files."""
     documents: TextUnit = "auto"
-    """What a document is in plain text. `auto` is `file`, but cuts long files into pieces when there are under 10."""
+    """What a document is in plain text. `auto` is `file`, but cuts long files into pieces when there are under 10.
+    Except under `file`, `<|endoftext|>` also parts documents."""
     skip_bad: bool = False
     """Leave out and count the records that cannot be read, instead of stopping at the first."""
     quoting: Quoting = "auto"
@@ -138,7 +139,10 @@ def stored_split(split: Split | None) -> Split:
 
 
 class BeforeShards(DataConfig):
-    """Reads `.bin` files as plain text, for the runs that were made before token shards were known."""
+    """Reads files as they were read before token shards were known, for the runs that were made then.
+
+    A `.bin` file is plain text, end-of-text markers and NUL bytes are part of the text, and a glob takes in a README.
+    """
 
 
 class FirstReading(BeforeShards):

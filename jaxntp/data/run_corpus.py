@@ -75,7 +75,7 @@ def store_to_score(
         record = read_versioned(epath.Path(run) / RECORD_FILE)
         trained, own = record["stores"]["train"], [absolute(source) for source in moved_to(config, sources).train]
         if own == record["sources"]["train"] and "parts" not in trained:
-            store = open_store(own, config, tokenizer, trained.get("read_limit"))
+            store = open_store(own, _as_first_read(config, record, "train"), tokenizer, trained.get("read_limit"))
             if store.text_fingerprint == trained["text_fingerprint"]:
                 return store
     return open_store(sources, config, tokenizer)

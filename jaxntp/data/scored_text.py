@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxntp.config.data import DataConfig
+from jaxntp.config.data import BeforeShards, DataConfig
 from jaxntp.data.documents import Cut, make_document
 from jaxntp.data.readers.files import File
 from jaxntp.data.readers.finding import find_parts
@@ -24,10 +24,13 @@ _log = logging.getLogger(__name__)
 
 
 def stream_files(sources: Sequence[str], config: DataConfig) -> list[File]:
-    """The files of `sources`, if they are a few plain text files. Many files are a corpus of documents."""
+    """The files of `sources`, if they are a few plain text files. Many files are a corpus of documents.
+
+    So is a file that end-of-text markers part.
+    """
     parts = [] if not sources or prepared_store(sources) else find_parts(sources, config)
-    files = [part for part in parts if isinstance(part, File) and part.is_plain_text(config)]
-    return files if len(files) == len(parts) < FEW_FILES else []
+    files = [part for part in parts if isinstance(part, File)]
+    return files if len(files) == len(parts) < FEW_FILES and all(file.is_one_text(config) for file in files) else []
 
 
 def read_streams(files: Sequence[File], tokenizer: Tokenizer, config: DataConfig) -> tuple[Documents, np.ndarray]:
@@ -95,6 +98,7 @@ def _sizes_in_source(
     with contextlib.suppress(UserError, OSError):
         if store := prepared_store(sources):
             sources, config = store.manifest["sources"], dataclasses.replace(config, **store.manifest["reader"])
+            config = config if "read_limit" in store.manifest else BeforeShards(**vars(config))
         for document in Text(sources, config).documents("counting bytes"):
             if document.content_hash in hashes:
                 found[document.content_hash] = _size(tokenizer.body(document.text), tokenizer)

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from jaxntp.config.checks import require
-from jaxntp.config.data import DataConfig
+from jaxntp.config.data import BeforeShards, DataConfig
 from jaxntp.data.corpus import Corpus
 from jaxntp.data.dataset_splits import token_shards
 from jaxntp.data.readers.sources import Text
@@ -31,7 +31,10 @@ class Validation:
     def __init__(self, config: DataConfig, corpus: Corpus, run: epath.Path | None = None) -> None:
         """A name keeps its text for as long as `run` lasts, so that its curve has one meaning."""
         recorded = run is not None and (run / RECORD_FILE).exists()
-        self.fingerprints: dict[str, str] = read_versioned(run / RECORD_FILE)["sets"] if run and recorded else {}
+        record = read_versioned(run / RECORD_FILE) if run and recorded else {"sets": {}}
+        self.fingerprints: dict[str, str] = record["sets"]
+        self._earlier: list[str] = record.get("earlier_reading", list(self.fingerprints))
+        """The sets that an earlier release first scored. They are still read as it read them."""
         self.sets: dict[str, Documents] = {}
         taken = {
             "test_split_tokens",
@@ -42,7 +45,8 @@ class Validation:
                 name in self.fingerprints or taken.isdisjoint([f"{name}_loss", f"{name}_tokens"]),
                 f"data.validation.{name} would be logged under a key that the run already has. Give it another name.",
             )
-            store = open_store(config.validation[name], config, corpus.tokenizer)
+            reading = BeforeShards(**vars(config)) if name in self._earlier else config
+            store = open_store(config.validation[name], reading, corpus.tokenizer)
             require(
                 self.fingerprints.setdefault(name, store.fingerprint) == store.fingerprint,
                 f"data.validation.{name} is other text than {run} has scored under that name. Give it a new name.",
@@ -71,7 +75,7 @@ class Validation:
 
     def save(self, run: epath.Path) -> None:
         if self.fingerprints:
-            record = {"format_version": FORMAT_VERSION, "sets": self.fingerprints}
+            record = {"format_version": FORMAT_VERSION, "sets": self.fingerprints, "earlier_reading": self._earlier}
             write_file(run / RECORD_FILE, json.dumps(record, indent=2).encode() + b"\n")
 
 

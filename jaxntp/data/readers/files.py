@@ -16,6 +16,7 @@ from jaxntp.config.data import BeforeShards, DataConfig, FirstReading
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.places import Place, Stamp, in_bucket, stamp
 from jaxntp.data.readers import columns, json_files, tables
+from jaxntp.data.readers.end_markers import Sections
 from jaxntp.data.readers.plain_text import text_records, text_stream
 from jaxntp.data.readers.records import Record, TextFile, zstd
 from jaxntp.errors import UserError
@@ -94,6 +95,13 @@ class File:
         by_name = self.format in (None, "text") and self._extension not in (*_CONTAINERS, ".arrow", ".bin")
         return by_name if config.format == "auto" else config.format == "text"
 
+    def is_one_text(self, config: DataConfig) -> bool:
+        """Whether it is plain text that no end-of-text marker parts into documents."""
+        if not self.is_plain_text(config):
+            return False
+        with self.path.open("rb") as raw, self.content(raw, config) as content:
+            return not Sections(TextFile(content, self.name, config.encoding)).several
+
     def stream(self, config: DataConfig) -> Iterator[str]:
         """A plain text file's whole text, in parts."""
         with self.path.open("rb") as raw, self.content(raw, config) as content:
@@ -120,8 +128,10 @@ class File:
                 raise UserError(f"{self.name} is a {kind} file, although its name does not say so. {remedy}")
 
     def _records(self, opened: Callable[[], IO[bytes]], config: DataConfig, few: bool) -> Iterator[Record]:
+        earlier = isinstance(config, BeforeShards)
+
         def text(newline: str | None = None) -> TextFile:
-            return TextFile(opened(), self.name, config.encoding, newline)
+            return TextFile(opened(), self.name, config.encoding, newline, allow_nul=earlier)
 
         if config.format == "auto" and self._extension in _CONTAINERS:
             raise UserError(
@@ -139,4 +149,4 @@ class File:
             case "csv" | "tsv" as kind:
                 delimiters = ",;\t" if kind == "csv" else "\t,;"
                 return tables.csv_records(lambda: text(""), config.field, delimiters, config.quoting)
-        return text_records(text(), config.documents, few=few)
+        return text_records(text(), config.documents, few=few, markers=not earlier)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from jaxntp.config.checks import require
-from jaxntp.config.data import DataConfig
+from jaxntp.config.data import BeforeShards, DataConfig
 from jaxntp.data import places
 from jaxntp.data.places import Place
 from jaxntp.data.readers import hf_datasets, tfds
@@ -95,7 +95,12 @@ def source_files(source: str, config: DataConfig) -> list[File]:
         return splits[split]
     require(split not in HELD_OUT, f"{path} has no files of its own for training and for {split}. Leave out :{split}.")
     paths = _in_every_split(path) if split == ALL else _matches(path)
-    return [file for each in paths for file in _files_at(each, config, _log.warning)]
+    files = [file for each in paths for file in _files_at(each, config, _log.warning)]
+    if len(paths) == 1 or config.format == "text" or isinstance(config, BeforeShards):
+        return files
+    # As in a folder, a README beside tables or token shards describes them.
+    is_dataset_folder = any(file.format not in (None, "text") or file.is_shard for file in files)
+    return [file for file in files if not (is_dataset_folder and _is_readme(file))]
 
 
 def files_by_split(source: str, config: DataConfig) -> dict[str | None, list[File]]:

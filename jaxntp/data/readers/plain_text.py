@@ -11,6 +11,7 @@ import numpy as np
 from jaxntp.config.checks import require
 from jaxntp.config.data import TextUnit
 from jaxntp.data.documents import Cut
+from jaxntp.data.readers.end_markers import END_MARKER, Sections
 from jaxntp.data.readers.records import (
     RECORD_LIMIT,
     SKIP_HINT,
@@ -19,7 +20,6 @@ from jaxntp.data.readers.records import (
     Record,
     TextFile,
     Tokenized,
-    first_surrogate,
 )
 
 _log = logging.getLogger(__name__)
@@ -32,11 +32,12 @@ _WHOLE_TEXT_TOKENS = 2**23
 _SMALLEST_PIECE, _LARGEST_PIECE, _PIECES = 256, 8192, 100
 
 
-def text_records(file: TextFile, unit: TextUnit, *, few: bool) -> Iterator[Record]:
-    """`few` says that the corpus has under `FEW_FILES` files."""
-    if unit == "line":
-        return (file.fault(line, number) or (line, Cut.BY_OPTION) for number, line in file.lines() if line.strip())
-    return _paragraphs(file) if unit == "paragraph" else _whole_or_pieces(file, unit, few)
+def text_records(file: TextFile, unit: TextUnit, *, few: bool, markers: bool = True) -> Iterator[Record]:
+    """`few` says that the corpus has under `FEW_FILES` files, and `markers` that end-of-text markers part documents."""
+    if unit in ("line", "paragraph"):
+        records = _lines(file) if unit == "line" else _paragraphs(file)
+        return _parted(records) if markers else records
+    return _sections(file, few) if markers and unit == "auto" else _whole_or_pieces(file, file, unit, few)
 
 
 def text_stream(file: TextFile, *, skip_bad: bool) -> Iterator[str]:
@@ -45,8 +46,34 @@ def text_stream(file: TextFile, *, skip_bad: bool) -> Iterator[str]:
         if fault := file.fault(text, file.line - text.count("\n")):
             require(skip_bad, f"{fault.message} {SKIP_HINT}")
             _log.warning("skipping the lines with bad bytes. %s", fault.message)
-            text = "".join(each for each in text.splitlines(keepends=True) if first_surrogate(each) is None)
+            text = "".join(each for each in text.splitlines(keepends=True) if not file.fault(each, 0))
         yield text
+
+
+def _lines(file: TextFile) -> Iterator[Record]:
+    return (file.fault(line, number) or (line, Cut.BY_OPTION) for number, line in file.lines() if line.strip())
+
+
+def _parted(records: Iterable[Record]) -> Iterator[Record]:
+    """Lines or paragraphs, each cut at the markers in it."""
+    for record in records:
+        if isinstance(record, Bad):
+            yield record
+        else:
+            yield from ((text, Cut.BY_OPTION) for text in END_MARKER.split(record[0]) if text.strip())
+
+
+def _sections(file: TextFile, few: bool) -> Iterator[Record]:
+    """The text between markers is read as a file is. A marker that only ends a long text does not keep it whole."""
+    sections, found, more = Sections(file), False, True
+    while more:
+        for record in _whole_or_pieces(file, sections, "auto", few and not sections.several):
+            if isinstance(record, Bad) or record[0].strip():
+                found = True
+                yield record
+        more = sections.next()
+    if not found:
+        yield "", Cut.WHOLE  # to be counted as a file without text
 
 
 def _paragraphs(file: TextFile) -> Iterator[Record]:
@@ -73,29 +100,30 @@ def _paragraphs(file: TextFile) -> Iterator[Record]:
         yield paragraph()
 
 
-def _whole_or_pieces(file: TextFile, unit: TextUnit, few: bool) -> Iterator[Record]:
+def _whole_or_pieces(file: TextFile, source: TextFile | Sections, unit: TextUnit, few: bool) -> Iterator[Record]:
+    """Of `source`, which is the file or its current section."""
     longest = _SHORT_FILE if few and unit == "auto" else RECORD_LIMIT
-    text = file.read(RECORD_LIMIT + 2)
+    line, text = source.line, source.read(RECORD_LIMIT + 2)
     length = len(text.strip("\n"))
     if length <= longest and len(text) < RECORD_LIMIT + 2:
-        yield file.fault(text, 1) or (text, Cut.WHOLE)
+        yield file.fault(text, line) or (text, Cut.WHOLE)
     elif unit == "file":
         yield Bad(
             f"{file.at(1)}: the file is longer than the limit of {RECORD_LIMIT:,} characters for one document. "
             "Set --documents (data.documents) to auto, paragraph or line."
         )
     else:
-        if not file.fault(text, 1):
+        if not file.fault(text, line):
             yield CutFile(text)
-        yield from _pieces(file, text, _piece_size(length))
+        yield from _pieces(file, source, text, line, _piece_size(length))
 
 
-def _pieces(file: TextFile, text: str, size: int) -> Iterator[Record]:
+def _pieces(file: TextFile, source: TextFile | Sections, text: str, line: int, size: int) -> Iterator[Record]:
     start = len(text) - len(text.lstrip("\n"))
-    line = 1 + start
+    line += start
     while True:
         if len(text) - start <= 2 * size:
-            more = file.read(_PIECES * size)
+            more = source.read(_PIECES * size)
             text, start = (text[start:] + more if more else text[start:].rstrip("\n")), 0
         if start == len(text):
             return

@@ -91,8 +91,12 @@ def find_path(names: Iterable[str], field: str) -> tuple[str, str] | None:
 def record_text(where: str, record: Any, field: str, encoding: str = "utf-8") -> Record:
     """The record whose text is in `field` of an object."""
     if not isinstance(record, Mapping):
+        if _is_chat(record):
+            return Bad(chat_messages(where, "the record"))
         return Bad(f'{where}: the record is not an object. Write it as {{"{field}": "..."}}.')
     if (found := (field, "") if field in record else find_path(record, field)) is None:
+        if chat := next((name for name, value in record.items() if _is_chat(value)), None):
+            return Bad(chat_messages(where, f"the field {chat[:40]!r}", others=_text_fields(record)))
         return Bad(missing_field(where, _field_names(record), field))
     name, rest = found
     if rest and record[name] is not None:
@@ -103,6 +107,31 @@ def record_text(where: str, record: Any, field: str, encoding: str = "utf-8") ->
 def _field_names(record: Mapping[str, Any]) -> Iterator[str]:
     for name, value in record.items():
         yield from (f"{name}.{inner}" for inner in value) if isinstance(value, Mapping) and value else [name]
+
+
+def _text_fields(record: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in record.items() if isinstance(value, str)]
+
+
+def is_chat_message(keys: Iterable[str]) -> bool:
+    """By its keys, as OpenAI's format or ShareGPT's has them."""
+    names = set(keys)
+    return names >= {"role", "content"} or names >= {"from", "value"}
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(each, Mapping) and is_chat_message(each) for each in value[:1])
+
+
+def chat_messages(where: str, holder: str, others: Iterable[str] = ()) -> str:
+    """`others` are the fields beside it that hold text."""
+    listed = ", ".join(ascii(name[:40]) for name in list(others)[:20])
+    return (
+        f"{where}: {holder} holds chat messages, and jaxntp reads plain documents. Render each conversation as one "
+        'string, such as with a tokenizer\'s apply_chat_template(messages, tokenize=False), and save it as "text".'
+        + f" Or choose another field with --field (data.field): {listed}."
+        * bool(listed)
+    )
 
 
 def missing_field(where: str, names: Iterable[str], field: str) -> str:
@@ -121,6 +150,8 @@ def field_text(where: str, value: Any, field: str, encoding: str) -> Record:
         except UnicodeDecodeError as error:
             return bad_byte(where, value[error.start], encoding)
     if not isinstance(value, str):
+        if _is_chat(value):
+            return Bad(chat_messages(where, f"the field {field!r}"))
         inner = f", such as {field}.{next(iter(value))}" if isinstance(value, Mapping) and value else ""
         return Bad(
             f"{where}: the field {field!r} is of type {type(value).__name__}, not text. "
@@ -139,8 +170,10 @@ class TextFile:
     What cannot be decoded becomes a surrogate, so that it is found in its own record and the others can be read.
     """
 
-    def __init__(self, stream: IO[bytes], name: str, encoding: str, newline: str | None = None) -> None:
-        self.name, self.encoding = name, encoding
+    def __init__(
+        self, stream: IO[bytes], name: str, encoding: str, newline: str | None = None, *, allow_nul: bool = False
+    ) -> None:
+        self.name, self.encoding, self._allow_nul = name, encoding, allow_nul
         self.line = 1
         """The line of the next character."""
         codec = codecs.lookup(encoding).name
@@ -191,6 +224,12 @@ class TextFile:
             return Bad(too_long(self.at(line)))
         if (index := first_surrogate(text)) is not None:
             return bad_byte(self.at(line + text.count("\n", 0, index)), ord(text[index]), self.encoding)
+        if (index := text.find("\0")) >= 0 and not self._allow_nul:
+            where = self.at(line + text.count("\n", 0, index))
+            return Bad(
+                f"{where}: there are NUL bytes here, so this is not {self.encoding} text. If the file is UTF-16 "
+                "without a byte-order mark, give --encoding (data.encoding) utf-16-le or utf-16-be."
+            )
         return None
 
     def _broken(self, error: Exception) -> UserError:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxntp import progress
-from jaxntp.config.data import DataConfig, reader_settings
+from jaxntp.config.data import BeforeShards, DataConfig, reader_settings
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Cut, Document, make_document
 from jaxntp.data.readers.files import File
@@ -91,7 +91,17 @@ class Text:
     def digest(self, config: DataConfig | None = None) -> str:
         """Of the content and of how it is read, but not of its place, nor of its order unless that matters."""
         contents = [*self.contents, self.order] if self.order_matters else self.contents
-        return digest_of([contents, list(reader_settings(config or self.config).values())])
+        config = config or self.config
+        return digest_of([contents, list(reader_settings(config).values()), *self.revision(config)])
+
+    def revision(self, config: DataConfig) -> list[int]:
+        """Enters the cache's keys where earlier releases may have read the same files as other documents.
+
+        They kept end-of-text markers in plain text, and NUL bytes there and in CSV and TSV.
+        """
+        files = (part for part in self.parts if isinstance(part, File))
+        formats = {file.format if config.format == "auto" else config.format for file in files}
+        return [2] if formats - {"json", "parquet"} and not isinstance(config, BeforeShards) else []
 
     @property
     def order(self) -> str | None:

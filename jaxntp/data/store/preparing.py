@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxntp.config.checks import require
-from jaxntp.config.data import DataConfig, FirstReading, Split, reader_settings
+from jaxntp.config.data import BeforeShards, DataConfig, FirstReading, Split, reader_settings
 from jaxntp.data.digests import digest_of
 from jaxntp.data.places import Place, in_bucket, located
 from jaxntp.data.readers.finding import selection
@@ -111,7 +111,8 @@ def text_to_prepare(sources: Sequence[str], out: Place, config: DataConfig, toke
 
 def written(out: Place, text: Text, tokenizer: Tokenizer | int, write: Writer) -> Store:
     """The store of `text` in `out`. One for a bucket is made in the cache, and then copied."""
-    digests = [text.digest(config) for config in (text.config, FirstReading.of(text.config))]
+    readings = (text.config, BeforeShards(**vars(text.config)), FirstReading.of(text.config))
+    digests = [text.digest(config) for config in readings]
     keys = [store_key(digest, tokenizer, split) for split in (text.split, "document") for digest in digests]
     store = None if in_bucket(out) else _written_here(Path(out), write)
     manifest = store.manifest if store else read_versioned(out / MANIFEST) if (out / MANIFEST).exists() else None
@@ -119,6 +120,12 @@ def written(out: Place, text: Text, tokenizer: Tokenizer | int, write: Writer) -
         raise UserError(
             f"{out} holds a corpus that was prepared from other text or with other settings, and was left as it is. "
             "Remove it, or give --out another folder."
+        )
+    if manifest is not None and text.revision(text.config) and manifest["files_digest"] != digests[0]:
+        _log.warning(
+            "%s was prepared by an earlier release, which kept end-of-text markers and NUL bytes in the text. "
+            "If this text has any, prepare it into another folder.",
+            out,
         )
     if store is None and manifest is not None:
         store = _from_bucket(out)

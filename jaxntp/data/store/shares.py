@@ -57,7 +57,7 @@ def prepare_share(
 def _job(text: Text, tokenizer: Tokenizer) -> str:
     """Names the files without their folders, which may differ between machines. Each piece records their content."""
     files = [[os.path.basename(part.name), part.size] for part in text.parts]  # noqa: PTH119 (not all are paths)
-    return digest_of([files, reader_settings(text.config), tokenizer.fingerprint])
+    return digest_of([files, reader_settings(text.config), tokenizer.fingerprint, *text.revision(text.config)])
 
 
 def _piece_ends(sizes: np.ndarray, own: range) -> Iterator[tuple[int, int]]:
