@@ -1,5 +1,6 @@
 """Fine-tunes of a frozen base: what is trained, and what its certificate pays for."""
 
+import dataclasses
 import hashlib
 import html
 import json
@@ -165,7 +166,14 @@ def test_a_change_resumes_bit_for_bit_without_its_base(tuned, settings, tmp_path
     jax.tree.map(np.testing.assert_array_equal, resumed.model.params, run.model.params)
 
 
-@pytest.mark.slow
+def begun(folder, corpus, start=None):
+    """What a run on `corpus` writes of its data before its first step."""
+    mixture = data.Mixture([data.training_rows(corpus.train, 16, "pack")], [1])
+    data.record_training(folder, corpus, mixture, rows=1, seed=0, start=start and str(start))
+    corpus.save(folder)
+    return RunFolder.at(folder)
+
+
 def test_a_base_that_saw_the_training_text_voids_its_bounds_and_one_that_saw_a_part_leaves_the_rest(
     tiny_settings, tiny_run, tmp_path
 ):
@@ -178,25 +186,29 @@ def test_a_base_that_saw_the_training_text_voids_its_bounds_and_one_that_saw_a_p
 
     assert standing(tiny_run)[2] == {"freedman", "training_betting", "gain"}
     half = data.open_corpus(load_config(None, [*tiny_settings, "data.fraction=0.5"]).data, vocab_size=300)
-    half.save(shutil.copytree(tiny_run, tmp_path / "half"))
+    begun(tmp_path / "half", half)
     corpus, ends, withheld = standing(tmp_path / "half")
     (counted,) = Counted(corpus.train, corpus.tokenizer, tuple(int(end, 16) for end in ends))
     assert not withheld and set(counted.hashes) == set(corpus.train.hashes) - set(half.train.hashes)
 
 
-@pytest.mark.slow
 def test_a_base_that_saw_the_same_file_cut_otherwise_is_known_also_once_it_is_gone(tiny_settings, tiny_run, tmp_path):
     (tmp_path / "text.txt").write_text("".join(f"line {n} of a pair\nand line {n} again\n\n" for n in range(40)))
-    base, run = shutil.copytree(tiny_run, tmp_path / "base"), RunFolder.at(shutil.copytree(tiny_run, tmp_path / "run"))
+    base = tmp_path / "base"
     words = [*tiny_settings, f"data.train={tmp_path}/text.txt", f"train.init_from={base}", "train.rank=1"]
-    data.open_corpus(load_config(None, [*words, "data.documents=paragraph"]).data, vocab_size=300).save(base)
+    begun(base, data.open_corpus(load_config(None, [*words, "data.documents=paragraph"]).data, vocab_size=300))
     config = load_config(None, [*words, "data.documents=line"])
     corpus = data.open_corpus(config.data, vocab_size=300)
-    proved = own_weights.for_summary(jaxntp.load(tiny_run), config, corpus, None)["certificate"]
-    assert not proved["bounds"] and proved["start"]["start_saw_test"] and proved["start"]["base_saw_train"]
-    run.write_json("summary.json", {"certificate": proved})
+    run = begun(tmp_path / "run", corpus, base)
     shutil.rmtree(base)
-    assert seen.of_start(config, corpus, run) == proved["start"] != seen.of_start(config, corpus)
+    model = dataclasses.replace(jaxntp.load(tiny_run), run=run)
+    proved = own_weights.for_summary(model, config, corpus, None)["certificate"]
+    assert not proved["bounds"] and proved["start"]["start_saw_test"] and proved["start"]["base_saw_train"]
+    assert not proved["start"]["start_unknown"]
+    shutil.rmtree(run.path / "seen")
+    assert "are gone" in seen.of_start(config, corpus, run)["start_unknown"]
+    run.write_json("summary.json", {"certificate": proved})
+    assert seen.of_start(config, corpus, run)["start_saw_test"]
 
 
 @pytest.mark.parametrize(
