@@ -25,6 +25,8 @@ def run(args: argparse.Namespace) -> None:
         print_json(plan)
     else:
         _print_plan(plan, target)
+    if plan["kind"] == "compiled" and target.platform == "cuda":
+        stderr.print("cuDNN does not compile without NVIDIA's driver, so it is left out here. A run may choose it.")
     if plan["kind"] == "estimate":
         stderr.print(
             "The memory is an arithmetic estimate. To compile the step instead, install "

@@ -2,16 +2,18 @@
 
 import json
 import sysconfig
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from jaxntp.config.loading import load_config
 from jaxntp.kernels import choice
+from jaxntp.kernels.implementations import family
 from jaxntp.kernels.race import Trial
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.metrics import read_metrics
-from jaxntp.training.attention import choose_execution, training_execution, write_record
+from jaxntp.training.attention import choose_execution, described_execution, training_execution, write_record
 from jaxntp.training.mesh import build_mesh
 from jaxntp.training.run import train
 
@@ -104,3 +106,19 @@ def test_the_race_gets_the_runs_own_shape_and_whether_the_step_needs_its_logits(
 def test_a_cpu_scores_with_the_models_attention_unless_that_needs_an_accelerator(requested, expected):
     config = load_config(None, [*REAL_TEXT, f"model.attention={requested}"]).resolved(10)
     assert choose_execution(config.model, 256, build_mesh(config.mesh, config.model)).attention == expected
+
+
+@pytest.mark.parametrize(
+    ("platform", "requested", "expected"),
+    [
+        ("tpu", "auto", {"splash"}),
+        ("gpu", "auto", {"pallas", "mosaic"}),
+        ("gpu", "cudnn", {"pallas", "mosaic"}),
+        ("gpu", "mosaic", {"mosaic"}),
+    ],
+)
+def test_a_plan_gets_the_first_kernel_that_compiles_without_the_device(platform, requested, expected):
+    device = SimpleNamespace(platform=platform, device_kind="described", compute_capability="9.0")
+    config = load_config(None, [*REAL_TEXT, f"model.attention={requested}"]).resolved(10)
+    mesh = SimpleNamespace(local_devices=[device], shape={"tensor": 1})
+    assert family(described_execution(config, mesh).attention) in expected
