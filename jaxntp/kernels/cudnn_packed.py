@@ -81,7 +81,7 @@ def _later_calls(ids: Ids) -> tuple[Array, Array]:
 
 def _first_call(scale: float, inputs: Any) -> Array:
     out = _call(scale, 0, *inputs[:3], _document_numbers(inputs.segment_ids))
-    return jnp.where(_in_order(inputs.segment_ids), out, 0)
+    return out * _in_order(inputs.segment_ids)
 
 
 def _later_call(scale: float, number: Array, inputs: Any) -> Array:
@@ -118,4 +118,4 @@ def _call(scale: float, number: Array | int, q: Array, k: Array, v: Array, docum
         scale=scale,
         mask_type=fused.MaskType.PADDING_CAUSAL,
     )
-    return jnp.where(((places >= 0) & (places < count))[..., None, None], out, 0)
+    return out * ((places >= 0) & (places < count))[..., None, None]

@@ -128,7 +128,8 @@ def in_value_slices(attend: Callable[[Array], Array], v: Array, head_dim: int) -
 
 def without_padding(out: Array, segment_ids: Array | None) -> Array:
     """A stock kernel lets padding attend to padding, because a softmax over nothing is NaN. This drops the result."""
-    return out if segment_ids is None else jnp.where(segment_ids[..., None, None] != 0, out, 0)
+    # `where` would keep a mask of the output's whole size for the backward pass.
+    return out if segment_ids is None else out * (segment_ids != 0)[..., None, None]
 
 
 def logit_scale(inputs: Inputs, scale: float | None) -> float:

@@ -25,6 +25,10 @@ def max_logits(inputs: Inputs, scale: float | None = None) -> Float[Array, "head
     blocks = -(-length // tile)
     ids = jnp.ones((rows, length), jnp.int32) if inputs.segment_ids is None else inputs.segment_ids
     q, k, ids = (pad_to(lax.stop_gradient(x), {1: blocks * tile}) for x in (inputs.q, inputs.k, ids))
+    # The loop's length is fixed: to skip the tiles that documents hide, a GPU would have to wait for its host.
+    places = tuple(np.asarray(indices, np.int32) for indices in np.tril_indices(blocks))
+    # Tie the masks to q. Otherwise JAX sees that they are the same in every layer, and stores those of all tiles.
+    q, ids, places = lax.optimization_barrier((q, ids, places))
     q = q.reshape(rows, blocks, tile, kv_heads, -1, head_dim).transpose(1, 0, 3, 4, 2, 5)
     k = k.reshape(rows, blocks, tile, kv_heads, head_dim).transpose(1, 0, 3, 2, 4)
     ids = ids.reshape(rows, blocks, tile).swapaxes(0, 1)
@@ -41,10 +45,8 @@ def max_logits(inputs: Inputs, scale: float | None = None) -> Float[Array, "head
         visible = causal & (of_query == of_key) & (of_query != 0)
         # Without their sign, floats are ordered like their bits, with NaN on top. A float maximum may skip NaN.
         sizes = lax.bitcast_convert_type(scores, jnp.int32) & 0x7FFFFFFF
-        return jnp.maximum(largest, jnp.where(visible[:, None, None], sizes, 0).max((3, 4))), None
+        return jnp.maximum(largest, (sizes * visible[:, None, None]).max((3, 4))), None
 
-    # The loop's length is fixed: to skip the tiles that documents hide, a GPU would have to wait for its host.
-    places = tuple(np.asarray(indices, np.int32) for indices in np.tril_indices(blocks))
     with jax.named_scope("max_logit"):
         largest, _ = lax.scan(visit, vary_like(jnp.zeros(q.shape[1:4], jnp.int32), q), places)
     return lax.bitcast_convert_type(largest.max(0).reshape(heads), jnp.float32) * logit_scale(inputs, scale)

@@ -61,12 +61,17 @@ def test_the_pass_finds_each_heads_largest_logit_as_float64_numpy_does(problem, 
     np.testing.assert_allclose(jax.jit(max_logit.max_logits)(Inputs(q, k, v, ids)), expected, rtol=1e-6)
 
 
-def test_the_pass_holds_one_tile_of_scores_however_long_the_sequence():
-    def scratch(length):
-        q = jax.ShapeDtypeStruct((1, length, 1, 8), np.float32)
-        return jax.jit(max_logit.max_logits).lower(Inputs(q, q, q, None)).compile().memory_analysis().temp_size_in_bytes
+def test_the_pass_holds_one_tile_however_long_the_sequence_also_in_a_differentiated_loop_over_layers():
+    def loss(q, ids):
+        def layer(x, _):
+            return jax.numpy.tanh(x), max_logit.max_logits(Inputs(x, x, x, ids))
 
-    assert scratch(16_384) < 4 * (4 * max_logit.LARGEST_TILE**2)
+        x, found = jax.lax.scan(layer, q, length=2)
+        return x.sum(), found
+
+    q, ids = jax.ShapeDtypeStruct((1, 16_384, 1, 8), np.float32), jax.ShapeDtypeStruct((1, 16_384), np.int32)
+    program = jax.jit(jax.grad(loss, has_aux=True)).lower(q, ids).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * (4 * max_logit.LARGEST_TILE**2)
 
 
 @pytest.mark.parametrize("needed", [True, False])

@@ -37,17 +37,17 @@ def _cudnn_on_hopper(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "preset", "requested", "dtype"),
+    ("target", "preset", "dtype"),
     [
-        ("v5e-256", "minintp-4", "auto", "bfloat16"),
-        ("v5e-256", "minintp-9", "pallas", "bfloat16"),
-        ("v5e-256", "llama-1b", "auto", "bfloat16"),
-        ("h100-8", "llama-1b", "auto", "bfloat16"),
-        ("h100-1", "minintp-7", "auto", "float16"),
-        ("v5e-256", "fast-124m", "pallas", "bfloat16"),
+        ("v5e-256", "minintp-4", "bfloat16"),
+        ("v5e-256", "minintp-9", "bfloat16"),
+        ("v5e-256", "llama-1b", "bfloat16"),
+        ("h100-8", "llama-1b", "bfloat16"),
+        ("h100-1", "minintp-7", "float16"),
+        ("v5e-256", "fast-124m", "bfloat16"),
     ],
 )
-def test_the_step_lowers_with_every_kernel_that_would_race(target, preset, requested, dtype):
+def test_the_step_lowers_with_every_kernel_that_would_race(target, preset, dtype):
     target, config = find_target(target), load_config(preset).resolved(2**30)
     model, length, on_tpu = config.model, config.data.seq_len, target.platform == "tpu"
     layout = abstract_mesh(config.mesh, model, target.devices, one_host=target.one_host)
@@ -55,8 +55,10 @@ def test_the_step_lowers_with_every_kernel_that_would_race(target, preset, reque
     mesh = AbstractMesh(layout.axis_sizes, layout.axis_names, layout.axis_types, abstract_device=described)
     device = SimpleNamespace(platform="tpu" if on_tpu else "gpu", device_kind=target.device_kind, compute_capability=9)
     shape = Shape(1, length, model.heads, model.key_heads, model.key_width, model.value_width, dtype)
-    kernels = [name for name in candidates(requested, shape, device)[0] if name != "blocked"]
+    kernels = [name for name in candidates("auto", shape, device)[0] if name != "blocked"]
     assert len(kernels) >= 2
+    if preset != "llama-1b":  # one preset is enough for the tile sizes
+        kernels = {name.partition(":")[0]: name for name in reversed(kernels)}.values()
 
     for kernel in kernels:
         execution = Execution(kernel, jnp.dtype(dtype), mesh)
