@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -108,6 +109,8 @@ _LAYOUTS = {
 _LAYOUTS["qwen3"] = _LAYOUTS["llama"]
 _BUFFER = re.compile(r"\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
 """Causal masks and RoPE frequencies, which old releases saved and transformers computes afresh."""
+_WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
+"""What data parallelism, torch.compile and activation checkpointing add to names. They can wrap a single layer too."""
 
 
 class _Tensors(NamedTuple):
@@ -177,6 +180,21 @@ def _with_whole_heads(flat: Params, config: ModelConfig) -> tuple[Params, ModelC
         for suffix, weight in (("", matrix), ("_bias", np.asarray(bias))):
             flat[f"layers/attention/{name}{suffix}"] = weight.repeat(config.heads // weight.shape[-2], axis=-2)
     return flat, dataclasses.replace(config, kv_heads=config.heads, qkv_bias=True, output_bias=True)
+
+
+def without_wrappers(config: ModelConfig, names: Collection[str]) -> dict[str, str]:
+    """From each tensor's name in the model itself to its stored name, which may begin with wrappers' prefixes."""
+    own = _LAYOUTS[model_type(config)].prefix
+    plain = {name: _WRAPPER.sub("", name) for name in names}
+    shared = os.path.commonprefix(list(plain.values()))  # noqa: RUF071 (these are no paths)
+    shared = shared[: shared.rfind(".") + 1]
+    if f".{shared}".endswith(f".{own}") and not any(name.startswith(shared + own) for name in plain.values()):
+        shared = shared.removesuffix(own)  # with no head, every name begins with the model's own prefix too
+    stored: dict[str, str] = {}
+    for name in names:
+        first = stored.setdefault(plain[name].removeprefix(shared), name)
+        require(first == name, f"The weights hold both {first} and {name}. Save one copy of the model.")
+    return stored
 
 
 def from_tensors(

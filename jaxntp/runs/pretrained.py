@@ -21,7 +21,7 @@ from jaxntp.data import TOKENIZER_FILES, Tokenizer, holds_tokenizer, hub, load_t
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params
 from jaxntp.model.huggingface_config import from_settings
-from jaxntp.model.huggingface_weights import from_tensors
+from jaxntp.model.huggingface_weights import from_tensors, without_wrappers
 from jaxntp.runs.language_model import LanguageModel
 
 Placement = Callable[[ModelConfig], Params]
@@ -32,6 +32,9 @@ Fetch = Callable[[Sequence[str]], Path]
 WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16", "F64")
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = (_ADAPTER_CONFIG, *_ADAPTER_WEIGHTS)
 
 
 def hub_files(hub_id: str) -> Fetch:
@@ -50,13 +53,27 @@ def hub_files(hub_id: str) -> Fetch:
 def read_pretrained(name: str, fetch: Fetch, placement: Placement) -> LanguageModel:
     """Holds one stack of layers on the host at a time, beside the weights that are already placed."""
     try:
-        config, context = from_settings(_read_object(fetch(["config.json"]) / "config.json"))
+        folder = fetch(["config.json", _ADAPTER_CONFIG])
+        _refuse_adapter(folder)
+        config, context = from_settings(_read_object(folder / "config.json"))
         shardings = placement(config)
         params = _read_params(_weight_files(fetch), config, shardings)
         folder = fetch(TOKENIZER_FILES)
     except UserError as error:
         raise UserError(f"Cannot load {name}. {error}") from None
     return LanguageModel(config, params, _read_tokenizer(name, folder, config), context)
+
+
+def _refuse_adapter(folder: Path) -> None:
+    for name in ADAPTER_FILES:
+        require(
+            not (folder / name).exists(),
+            f"It holds an adapter ({name}), which jaxntp does not apply. Merge it first. With the adapter_* files in a "
+            "folder ADAPTER, apart from the base model BASE, run "
+            "`base = transformers.AutoModelForCausalLM.from_pretrained(BASE)` and "
+            "`peft.PeftModel.from_pretrained(base, ADAPTER).merge_and_unload().save_pretrained('merged')`, "
+            "and save the tokenizer there too. If the weights beside it are merged already, move its files away.",
+        )
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -76,7 +93,8 @@ def _explaining_damage(path: Path) -> Iterator[None]:
 
 
 def _weight_files(fetch: Fetch) -> list[Path]:
-    folder = fetch([WEIGHTS, _INDEX])
+    folder = fetch([WEIGHTS, _INDEX, *_ADAPTER_WEIGHTS])
+    _refuse_adapter(folder)  # one that was copied without its config
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     require(
@@ -107,7 +125,15 @@ def _read_params(files: Sequence[Path], config: ModelConfig, shardings: Params) 
                 header = file.get_slice(name)
                 homes[name], shapes[name], types[name] = path, tuple(header.get_shape()), header.get_dtype()
 
-    def read(name: str) -> np.ndarray:
+    require(
+        not any(".lora_" in name for name in homes),
+        "Its weights hold a LoRA adapter's, which jaxntp does not apply. Call `merge_and_unload()` on the PEFT model, "
+        "and save the result with `save_pretrained`.",
+    )
+    stored = without_wrappers(config, homes)
+
+    def read(unwrapped: str) -> np.ndarray:
+        name = stored[unwrapped]
         require(types[name] in _FLOATS, f"{name} has type {types[name]}. Use a model that is not quantized.")
         # Opened for each tensor, since the pages of a file that stays mapped would add up to a second copy.
         with safetensors.safe_open(homes[name], "numpy") as file:
@@ -116,7 +142,7 @@ def _read_params(files: Sequence[Path], config: ModelConfig, shardings: Params) 
     places = flatten_dict(shardings, sep="/")
     params = {
         path: jax.make_array_from_callback(weight.shape, places[path], weight.__getitem__).block_until_ready()
-        for path, weight in from_tensors(config, shapes, read)
+        for path, weight in from_tensors(config, {name: shapes[stored[name]] for name in stored}, read)
     }
     return unflatten_dict(params, sep="/")
 

@@ -102,6 +102,42 @@ def test_bare_names_old_buffers_and_a_copy_of_a_tied_head_are_accepted(tmp_path)
     assert_holds_the_tensors(jaxntp.load(write(tmp_path, tensors)).params)
 
 
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    "prefix", ["_orig_mod.", "module.", "module._orig_mod.module.", "model.", "_forward_module.net._orig_mod."]
+)
+def test_wrappers_prefixes_on_every_weight_are_dropped(tmp_path, prefix, tied):
+    tensors = TENSORS if tied else TENSORS | {"lm_head.weight": np.ones((20, 8), np.float32)}
+    wrapped = {prefix + name: tensor for name, tensor in tensors.items()}
+    assert_holds_the_tensors(jaxntp.load(write(tmp_path, wrapped, shards=2, tie_word_embeddings=tied)).params)
+
+
+def test_a_wrapper_around_each_layer_is_dropped(tmp_path):
+    wrapped = {name.replace(".mlp.", "._orig_mod.mlp."): tensor for name, tensor in TENSORS.items()}
+    assert_holds_the_tensors(jaxntp.load(write(tmp_path, wrapped)).params)
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+@pytest.mark.parametrize(
+    ("with_base", "files"),
+    [
+        (True, ["adapter_config.json", "adapter_model.safetensors"]),
+        (False, ["adapter_config.json", "adapter_model.safetensors"]),
+        (True, ["adapter_model.safetensors"]),
+        (True, ["adapter_model.bin"]),
+    ],
+)
+def test_an_adapter_is_refused_with_the_way_to_merge_it(hub, on_hub, with_base, files):
+    repository, cache = hub
+    (write(repository) if with_base else repository).mkdir(exist_ok=True)
+    for file in files:
+        (repository / file).write_text("{}")
+    with pytest.raises(UserError, match=rf"adapter \({files[0]}\).*merge_and_unload"):
+        jaxntp.load("owner/model" if on_hub else repository)
+    if "adapter_config.json" in files:
+        assert not list(cache.glob("*.safetensors"))
+
+
 @pytest.mark.parametrize(
     ("change", "settings", "named"),
     [
@@ -114,6 +150,8 @@ def test_bare_names_old_buffers_and_a_copy_of_a_tied_head_are_accepted(tmp_path)
         ({"model.layers.1.mlp.up_proj.weight": np.ones((12, 8), np.int8)}, {}, "I8.*quantized"),
         ({"model.layers.0.self_attn.o_proj.bias": np.ones(8)}, {"attention_bias": True}, "attention_bias"),
         ({"lm_head.weight": np.ones((20, 8))}, {}, "tie_word_embeddings"),
+        ({"module.model.norm.weight": np.ones(8)}, {}, "both .*module.model.norm.weight"),
+        ({"model.layers.0.self_attn.q_proj.lora_A.default.weight": np.ones((2, 8))}, {}, "LoRA.*merge_and_unload"),
     ],
 )
 def test_tensors_that_are_not_the_configs_are_refused_by_name(tmp_path, change, settings, named):

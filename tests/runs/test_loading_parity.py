@@ -71,6 +71,23 @@ def test_a_random_model_that_transformers_saved_gives_its_logits(tmp_path, kind,
     np.testing.assert_allclose(jaxntp.load(tmp_path).logits(IDS), their_logits(tmp_path, IDS), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "settings"), [("llama", LLAMA), ("gpt2", SIZES), ("gpt_neox", NEOX)])
+def test_weights_saved_from_a_compiled_data_parallel_model_give_its_logits(tmp_path, kind, settings):
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
+    with torch.no_grad():
+        expected = theirs(torch.tensor(IDS)).logits.numpy()
+    wrapped = torch.nn.DataParallel(torch.compile(theirs, backend="eager")).state_dict()
+    assert all(name.startswith("module._orig_mod.") for name in wrapped)
+    theirs.config.save_pretrained(tmp_path)
+    save_file({name: tensor.clone() for name, tensor in wrapped.items()}, tmp_path / "model.safetensors")
+    np.testing.assert_allclose(jaxntp.load(tmp_path).logits(IDS), expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
