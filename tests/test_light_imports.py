@@ -19,8 +19,8 @@ import jaxntp, jaxntp.norms
 from jaxntp.kernels import flax_attention
 
 q = jnp.ones((1, 8, 2, 4))
-jaxntp.norms.spectral_norms(q)
-jaxntp.norms.read_norms(jaxntp.norms.track_norms().init(q))
+jaxntp.norms.spectral_norms(q, stacked=2)
+jaxntp.norms.read_norms(jaxntp.norms.track_norms(stacked=2).init(q))
 for implementation in ("auto", "pallas"):
     jaxntp.flash_attention(q, q, q, implementation=implementation)
 flax_attention(q, q, q, mask=jnp.tri(8))

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
 from jaxtyping import Array, Float, Inexact
 
 from jaxntp.errors import UserError, require_cap
-from jaxntp.norms.layout import MatrixAxes, Stacked, Tensor, as_inexact, map_tensors
+from jaxntp.norms.layout import MatrixAxes, Stacked, Tensor, apply_to_tensor, as_inexact, read_tensors
+from jaxntp.norms.leaves import is_weight, leaf_names, name_of
 from jaxntp.norms.matrices import frobenius_norm, spectral_norms_of
 
 Matrices = Inexact[Array, "*stack rows columns"]
@@ -76,7 +78,8 @@ def constrain_norms(
     """Change each update so that every matrix ends within these norms. Put it last in a chain.
 
     Singular values above `spectral` come down to it, and then a matrix above `frobenius` is scaled onto it. Vectors
-    are left alone, and so is whatever `optax.masked` hides. The other options are those of `frobenius_norms`.
+    are left alone, and so are leaves that are no weights, those whose update is None, and whatever `optax.masked`
+    hides. The other options are those of `frobenius_norms`.
 
     >>> params = {"kernel": jnp.full((2, 2), 3.0)}
     >>> optimizer = optax.chain(optax.adam(1e-3), constrain_norms(frobenius=2.0))
@@ -88,8 +91,6 @@ def constrain_norms(
     require_cap("spectral", spectral)
 
     def constrained(leaf: Tensor, update: Array) -> Array:
-        if not (leaf.rows and leaf.columns and leaf.array.size and jnp.issubdtype(update.dtype, jnp.inexact)):
-            return update
         free = moved = leaf._replace(array=leaf.array + as_inexact(update))
         if spectral is not None:
             moved = moved.holding(clip_singular_values(moved.matrices(), spectral))
@@ -102,7 +103,21 @@ def constrain_norms(
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if params is None:
             raise UserError("constrain_norms() needs the weights. Call `optimizer.update(gradients, state, params)`.")
-        updates = jax.tree.map(jnp.asarray, updates)
-        return map_tensors(constrained, params, stacked, matrix_axes, updates, as_laid_out=True), state
+        paths, tensors = leaf_names(params), read_tensors(params, stacked, matrix_axes)
+
+        def constrained_if_matrix(path: KeyPath, update: Any) -> Any:
+            if not is_weight(path, update):
+                return update
+            if path not in paths:
+                raise UserError(
+                    f"constrain_norms() got an update for {name_of(path)!r}, but the weights have no such leaf. "
+                    "Pass the tree that the gradients were taken of."
+                )
+            leaf = tensors.get(path)
+            if leaf is None or not (leaf.rows and leaf.columns and leaf.array.size):
+                return update
+            return apply_to_tensor(constrained, leaf, jnp.asarray(update), as_laid_out=True)
+
+        return jax.tree.map_with_path(constrained_if_matrix, updates), state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)

@@ -11,9 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.tree_util import KeyPath
 from jaxtyping import Array, Inexact
 
 from jaxntp.errors import UserError
+from jaxntp.norms.leaves import by_path, is_weight, leaf_names, only_weights
+from jaxntp.norms.matrix_axes import count_row_axes
 
 Axes = int | Sequence[int]
 Stacked = int | Mapping[str, int]
@@ -29,9 +32,13 @@ class Tensor(NamedTuple):
     array: Array
     rows: tuple[int, ...]
     columns: tuple[int, ...]
+    unclear: str = ""
+    """The message to refuse with, if it is not known which axes are rows. A Frobenius norm does not need to know."""
 
     def matrices(self) -> Inexact[Array, "*kept rows columns"]:
         """A vector becomes one row, and a scalar a 1 x 1 matrix."""
+        if self.unclear:
+            raise UserError(self.unclear)
         shape, kept = self.array.shape, self._kept
         sides = (math.prod(shape[axis] for axis in side) for side in (self.rows, self.columns))
         return self.array.transpose(*kept, *self.rows, *self.columns).reshape(*(shape[axis] for axis in kept), *sides)
@@ -47,30 +54,39 @@ class Tensor(NamedTuple):
         return [axis for axis in range(self.array.ndim) if axis not in self.rows + self.columns]
 
 
-def map_tensors(
-    function: Callable[..., Any],
-    params: Any,
-    stacked: Stacked,
-    matrix_axes: MatrixAxes,
-    *rest: Any,
-    as_laid_out: bool = False,
-) -> Any:
-    """The tree of `function(leaf, *the same leaf of each tree in rest)`, each leaf read as the two options say."""
-
-    def apply(leaf: Tensor, *others: Array) -> Any:
-        return on_any_mesh(
-            lambda array, *others: function(leaf._replace(array=array), *others),
-            leaf.array,
-            *others,
-            as_laid_out=as_laid_out,
-        )
-
-    leaves, structure = jax.tree.flatten_with_path(params)
-    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+def read_tensors(params: Any, stacked: Stacked, matrix_axes: MatrixAxes) -> dict[KeyPath, Tensor]:
+    """Each weight of the tree by its path, read as the two options say."""
+    names = leaf_names(params)
     counts, pairs = _per_leaf("stacked", stacked, names, 0), _per_leaf("matrix_axes", matrix_axes, names, None)
-    arrays = [as_inexact(leaf) for _, leaf in leaves]
-    tensors = map(_tensor, names, arrays, counts, pairs)
-    return jax.tree.unflatten(structure, map(apply, tensors, *map(jax.tree.leaves, rest)))
+    arrays = {path: as_inexact(leaf) for path, leaf in by_path(params).items() if is_weight(path, leaf)}
+    shapes = {names[path]: _unstacked_shape(names[path], array, counts[path]) for path, array in arrays.items()}
+    return {
+        path: _as_inferred(names[path], array, counts[path], count_row_axes(names[path], shapes))
+        if pairs[path] is None
+        else _as_given(names[path], array, counts[path], pairs[path])
+        for path, array in arrays.items()
+    }
+
+
+def map_tensors(
+    function: Callable[..., Any], params: Any, stacked: Stacked, matrix_axes: MatrixAxes, *rest: Any
+) -> Any:
+    """The tree of `function(weight, *the same leaf of each tree in rest)`, with None for leaves that are no weights."""
+    weights = only_weights(params)
+    tensors, others = read_tensors(weights, stacked, matrix_axes), [by_path(tree) for tree in rest]
+    return jax.tree.map_with_path(
+        lambda path, _: apply_to_tensor(function, tensors[path], *(other[path] for other in others)), weights
+    )
+
+
+def apply_to_tensor(function: Callable[..., Any], leaf: Tensor, *others: Array, as_laid_out: bool = False) -> Any:
+    """`function(leaf, *others)`, on any mesh."""
+    return on_any_mesh(
+        lambda array, *others: function(leaf._replace(array=array), *others),
+        leaf.array,
+        *others,
+        as_laid_out=as_laid_out,
+    )
 
 
 def on_any_mesh(function: Callable[..., Any], array: Array, *others: Array, as_laid_out: bool = False) -> Any:
@@ -86,39 +102,67 @@ def on_any_mesh(function: Callable[..., Any], array: Array, *others: Array, as_l
 
 
 def as_inexact(leaf: Any) -> Array:
-    """bfloat16 cannot hold a long sum. A random key, which an NNX state may contain, counts as zero."""
+    """bfloat16 cannot hold a long sum."""
     array = jnp.asarray(leaf)
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        return jnp.zeros(array.shape, jnp.float32)
     return array if array.dtype in (jnp.float64, jnp.complex64, jnp.complex128) else array.astype(jnp.float32)
 
 
-def _per_leaf(option: str, given: _Value | Mapping[str, _Value], names: list[str], default: _Value) -> list[_Value]:
+def _per_leaf(
+    option: str, given: _Value | Mapping[str, _Value], names: dict[KeyPath, str], default: _Value
+) -> dict[KeyPath, _Value]:
     """A pattern matches a leaf's path or one of its parents, and the first to match wins."""
     if not isinstance(given, Mapping):
-        return [given] * len(names)
+        return dict.fromkeys(names, given)
 
     def matches(name: str, pattern: str) -> bool:
         return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}/*")
 
     for pattern in given:
-        if not any(matches(name, pattern) for name in names):
-            raise UserError(f"The pattern {pattern!r} in `{option}` matches no leaf. Paths look like {names[:3]}.")
-    return [next((given[pattern] for pattern in given if matches(name, pattern)), default) for name in names]
+        if not any(matches(name, pattern) for name in names.values()):
+            examples = list(names.values())[:3]
+            raise UserError(f"The pattern {pattern!r} in `{option}` matches no leaf. Paths look like {examples}.")
+    return {
+        path: next((given[pattern] for pattern in given if matches(name, pattern)), default)
+        for path, name in names.items()
+    }
 
 
-def _tensor(name: str, array: Array, stacked: Any, pair: Any) -> Tensor:
-    leaf = f"The leaf {name!r} has shape {array.shape}"
+def _described(name: str, array: Array) -> str:
+    return f"The leaf {name!r} has shape {array.shape}" if name else f"The array has shape {array.shape}"
+
+
+def _unstacked_shape(name: str, array: Array, stacked: Any) -> tuple[int, ...]:
     if not isinstance(stacked, int) or not 0 <= stacked <= array.ndim:
-        raise UserError(f"{leaf}, so {stacked!r} of its axes cannot be stacked. Use stacked={{pattern: count}}.")
+        raise UserError(
+            f"{_described(name, array)}, so {stacked!r} of its axes cannot be stacked. Use stacked={{pattern: count}}."
+        )
+    return array.shape[stacked:]
+
+
+def _as_inferred(name: str, array: Array, stacked: int, row_axes: int | None) -> Tensor:
     own = tuple(range(stacked, array.ndim))
-    if pair is None:
-        return Tensor(array, own[:-1], own[-1:])
+    if row_axes is not None:
+        return Tensor(array, own[:row_axes], own[row_axes:])
+    last = len(own) - 1
+    first_is_input, last_is_output = (
+        {name: pair} if name else pair for pair in ((0, tuple(range(1, last + 1))), (tuple(range(last)), last))
+    )
+    unclear = (
+        f"{_described(name, array)} with {stacked} stacked axes, and its path and shape do not tell which axes form "
+        f"its matrix. Give the (row axes, column axes), counted after the stacked ones: matrix_axes={first_is_input} "
+        f"sets the first axis against the rest, and matrix_axes={last_is_output} the rest against the last. "
+        "If its leading axes index layers, as after a scan, count them with stacked={pattern: count}."
+    )
+    return Tensor(array, own[:-1], own[-1:], unclear)
+
+
+def _as_given(name: str, array: Array, stacked: int, pair: Any) -> Tensor:
+    own = tuple(range(stacked, array.ndim))
     try:
         rows, columns = (tuple(own[axis] for axis in ([side] if isinstance(side, int) else side)) for side in pair)
     except (IndexError, TypeError, ValueError):
         raise UserError(
-            f"{leaf} with {stacked} stacked axes, which matrix_axes={pair!r} does not fit. "
+            f"{_described(name, array)} with {stacked} stacked axes, which matrix_axes={pair!r} does not fit. "
             "Use matrix_axes={pattern: (row axes, column axes)}, counted after the stacked axes."
         ) from None
     if len(set(rows + columns)) < len(rows + columns):

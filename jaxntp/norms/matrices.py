@@ -1,8 +1,9 @@
 """Norms of every matrix in a pytree. None of them is squared.
 
-With no options a leaf is one matrix, whose columns are its last axis. `stacked` says how many leading axes index
-layers, and `matrix_axes` which of the others are (rows, columns); all remaining axes stay in the result. Either may be
-a dict from path patterns, such as `"layers"` or `"*/query/kernel"`, to a value for the leaves that match.
+Each result is a tree like the one given, with None for leaves that are no weights (see `leaves.py`). `stacked` says how
+many leading axes index layers, and `matrix_axes` which of the others are (rows, columns); all remaining axes stay in
+the result. Either may be a dict from path patterns, such as `"layers"` or `"*/query/kernel"`, to a value for the leaves
+that match. Without `matrix_axes` a weight is one matrix, whose axes `matrix_axes.py` finds.
 """
 
 from __future__ import annotations
@@ -16,11 +17,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from jaxntp.norms.layout import MatrixAxes, Stacked, Tensor, as_inexact, map_tensors, on_any_mesh
+from jaxntp.norms.leaves import only_weights
 from jaxntp.norms.singular_values import largest_singular_values
 
 
 def frobenius_norms(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
     """The root of each matrix's sum of squares. A sharded matrix is summed where it lies.
+
+    `params` is any pytree, and the result is a tree like it, with None for leaves that are no weights. `stacked` counts
+    leading axes of layers, and `matrix_axes` names the (row axes, column axes) after those. Other axes stay in the
+    result. Each option is one value for all weights, or a dict from path patterns to values.
 
     >>> frobenius_norms({"layers": jnp.ones((2, 3, 3))}, stacked=1)["layers"].tolist()
     [3.0, 3.0]
@@ -46,8 +52,9 @@ def stable_ranks(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes =
 
 def distances(params: Any, initial: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
     """The Frobenius norm of each matrix's change since `initial`, a tree of the same shapes."""
-    chex.assert_trees_all_equal_shapes(*(jax.tree.map(as_inexact, tree) for tree in (params, initial)))
-    changes = jax.tree.map(lambda now, then: as_inexact(now) - as_inexact(then), params, initial)
+    params, initial = (jax.tree.map(as_inexact, only_weights(tree)) for tree in (params, initial))
+    chex.assert_trees_all_equal_shapes(params, initial)
+    changes = jax.tree.map(jnp.subtract, params, initial)
     return frobenius_norms(changes, stacked=stacked, matrix_axes=matrix_axes)
 
 

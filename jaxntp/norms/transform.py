@@ -11,6 +11,7 @@ from jaxtyping import Array, Inexact
 
 from jaxntp.errors import UserError
 from jaxntp.norms.layout import MatrixAxes, Stacked, Tensor, map_tensors
+from jaxntp.norms.leaves import by_path, name_of, only_weights
 from jaxntp.norms.matrices import distances, frobenius_norms, power_iteration, stable_rank
 
 WARM_UP_STEPS = 30
@@ -35,6 +36,14 @@ def starting_vectors(matrices: Inexact[Array, "*stack rows columns"]) -> Inexact
 
 def _iterate(leaf: Tensor, vectors: Array) -> tuple[Array, Array]:
     return power_iteration(leaf.matrices(), vectors)
+
+
+def _tracked_weights(params: Any, state: NormsState) -> Any:
+    """The weights that `init` saw. An Equinox loop gives it the trainable ones, and may give `update` all of them."""
+    tracked, given = by_path(state.recorded["frobenius"]), by_path(params)
+    if missing := [name_of(path) for path in tracked if path not in given]:
+        raise UserError(f"track_norms() got {missing[0]!r} in `init` but not in `update`. Give both the same weights.")
+    return jax.tree.map_with_path(lambda path, leaf: leaf if path in tracked else None, params)
 
 
 def track_norms(
@@ -64,7 +73,7 @@ def track_norms(
         return NormsState(recorded, vectors, initial)
 
     @jax.jit
-    def init(params: Any) -> NormsState:
+    def first_state(params: Any) -> NormsState:
         vectors = None
         if spectral:
             vectors = map_tensors(lambda leaf: starting_vectors(leaf.matrices()), params, stacked, matrix_axes)
@@ -74,9 +83,9 @@ def track_norms(
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, NormsState]:
         if params is None:
             raise UserError("track_norms() needs the weights. Call `optimizer.update(gradients, state, params)`.")
-        return updates, measure(params, state.vectors, state.initial)
+        return updates, measure(_tracked_weights(params, state), state.vectors, state.initial)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformation(lambda params: first_state(only_weights(params)), update)
 
 
 def read_norms(optimizer_state: Any) -> dict[str, Any]:

@@ -16,12 +16,12 @@ BOTH = pytest.mark.parametrize(("measure", "order"), [(norms.frobenius_norms, "f
 
 
 @BOTH
-def test_any_leaf_gives_a_scalar_equal_to_numpys_norm(measure, order):
-    tree = {"matrix": MATRIX, "rest": [TENSOR, MATRIX[0], -3.0, np.arange(3), np.zeros((0, 2)), None]}
-    expected = [np.linalg.norm(MATRIX, order), np.linalg.norm(TENSOR.reshape(-1, 4), order), np.linalg.norm(MATRIX[0])]
-    result = jax.jit(measure)(tree)
-    assert jax.tree.structure(result) == jax.tree.structure(tree)
-    np.testing.assert_allclose(jax.tree.leaves(result), [*expected, 3, 5**0.5, 0], rtol=1e-5)
+def test_any_weight_gives_a_scalar_equal_to_numpys_norm(measure, order):
+    tree = {"matrix": MATRIX, "rest": [MATRIX[0], -3.0, np.zeros((0, 2)), None]}
+    for result in (measure(tree), jax.jit(measure)(tree)):
+        assert jax.tree.structure(result) == jax.tree.structure(tree)
+        expected = [np.linalg.norm(MATRIX, order), np.linalg.norm(MATRIX[0]), 3, 0]
+        np.testing.assert_allclose(jax.tree.leaves(result), expected, rtol=1e-5)
 
 
 @BOTH
@@ -33,7 +33,7 @@ def test_stacked_layers_and_matrix_axes_match_numpy(measure, order):
     np.testing.assert_allclose(result["layers"]["fused"], fused, rtol=1e-5)
     np.testing.assert_allclose(result["layers"]["bias"], np.linalg.norm(MATRIX, axis=1), rtol=1e-5)
     np.testing.assert_allclose(result["embed"], np.linalg.norm(MATRIX, order), rtol=1e-5)
-    np.testing.assert_allclose(jax.vmap(measure)(TENSOR), measure(TENSOR, stacked=1), rtol=1e-6)
+    np.testing.assert_allclose(jax.vmap(measure)(TENSOR[0]), measure(TENSOR[0], stacked=1), rtol=1e-6)
 
 
 @BOTH
@@ -67,7 +67,8 @@ def test_sharded_matrices_give_numpys_norms_and_frobenius_gathers_nothing(axis_t
         _, state = jax.jit(tracker.update)(sharded, tracker.init(sharded), sharded)
         stepped, _ = norms.power_iteration(sharded, whole[:, 0])
     np.testing.assert_allclose(stepped, norms.power_iteration(whole, whole[:, 0])[0], rtol=1e-5)
-    np.testing.assert_allclose(norms.spectral_norms(sharded), np.linalg.norm(whole.reshape(-1, 6), 2), rtol=1e-5)
+    as_one = norms.spectral_norms(sharded, matrix_axes=((0, 1), 2))
+    np.testing.assert_allclose(as_one, np.linalg.norm(whole.reshape(-1, 6), 2), rtol=1e-5)
     assert "all-reduce" in frobenius.as_text()
     assert "all-gather" not in frobenius.as_text()
     np.testing.assert_allclose(frobenius(sharded), np.linalg.norm(whole, axis=(1, 2)), rtol=1e-5)
