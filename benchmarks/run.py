@@ -89,6 +89,7 @@ def _step_lines(row: dict[str, Any]) -> list[str]:
         *lines,
         "  ratio to PyTorch {}: {:.2f} ({:.2f} to {:.2f})".format(row["peer"], row["ratio"], *row["ratio_quartiles"]),
         "  tracking costs {:.1%} ({:.1%} to {:.1%})".format(*row["tracking_cost"]),
+        f"  peak memory with tracking is {row['tracking_memory_ratio']:.2f} x that without",
     ]
 
 

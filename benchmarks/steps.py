@@ -53,6 +53,7 @@ def compare_steps(name: str, config: Config, device: dict[str, str], rounds: int
         "ratio_quartiles": ratio[1:],
         "peer": peer_name,
         "tracking_cost": [value - 1 for value in speed_ratio(results["untracked"], results["jaxntp"])],
+        "tracking_memory_ratio": results["jaxntp"].peak_bytes / results["untracked"].peak_bytes,
         "contenders": {label: describe(result) for label, result in results.items()},
         "failures": failures,
     }

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.metadata
 import importlib.util
 import math
 import os
-import platform
 
 import jax
 
 from jaxntp.config import Config, MeshConfig
 from jaxntp.machine import cores
 from jaxntp.model.decoder import count_params
+from jaxntp.training.heap import keep_freed_memory
 
 _MOST_DEVICES = 8
 _MOST_PARAMETERS = 10**8
 """Over all devices, each of which holds a copy of the training state: 2 GB."""
-_KEEP_FREED_MEMORY = {-1: -1, -4: 0, -8: 1}
-"""glibc's M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX. Only the first arena can hold a block of over 64 MB."""
 
 
 def use_cores(*configs: Config) -> None:
     """Must come before anything that touches a device. It changes nothing on an accelerator or on many hosts.
 
-    XLA cannot spread small operations over cores, so each core becomes a device with rows of its own. It also frees a
-    step's scratch memory after every step, and the pages would be faulted in again if `malloc` gave them back.
+    XLA cannot spread small operations over cores, so each core becomes a device with rows of its own.
     """
     if not _only_cpus() or jax.distributed.is_initialized() or jax._src.xla_bridge.backends_are_initialized():
         return
-    if platform.libc_ver()[0] == "glibc" and cores() <= _MOST_DEVICES:  # more threads would queue for the one arena
-        for option, value in _KEEP_FREED_MEMORY.items():
-            ctypes.CDLL(None).mallopt(option, value)
+    if cores() <= _MOST_DEVICES:  # more threads would queue for `malloc`'s one arena
+        keep_freed_memory()
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device" in os.environ.get("XLA_FLAGS", "")
     if not chosen:
         jax.config.update("jax_num_cpu_devices", cpu_devices(configs, cores()))
