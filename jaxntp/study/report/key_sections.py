@@ -59,7 +59,10 @@ def add_proved(page: Page, runs: list[Run]) -> None:
         for run, seed in cells
     ]
     columns = [Column("run"), Column("seed", "d"), Column("target"), *(Column(*each) for each in figures.items())]
-    caption = "Each model's loss on held-out text and its proved interval, in nats per token. Each spends its delta."
+    caption = (
+        "Each model's loss on held-out text and its proved interval, in nats per token; each spends its delta. "
+        "Documents are scored whole and weighed as the target says, so this loss can differ from the test loss above."
+    )
     page.table("proved", caption, columns, rows, folded=len(rows) > _MOST_ROWS)
 
 

@@ -14,7 +14,10 @@ RECORD = "proved.json"
 """In the folder of a cell whose summary spent more than its share: the sweep has grown since, or is an old one."""
 
 _TARGETS = {
-    "fresh_documents": "the expected loss on a new document, with all documents weighing alike",
+    "fresh_documents": (
+        "the expected loss on a new document from the held-out text's source that is no copy of one in training, with "
+        "all documents weighing alike and those that the split keeps together counted once"
+    ),
     "held_out_contexts": "the expected loss of a next token drawn anew after each context of the held-out text",
 }
 
