@@ -21,15 +21,15 @@ from benchmarks import cases, ours
 from benchmarks.attention import compare_attention
 from benchmarks.racing import alone, by_name, spread
 from benchmarks.steps import compare_steps
-from jaxntp.analysis.doctor import trial_config
 from jaxntp.cli.devices import keep_compiled_programs
 from jaxntp.cli.main import main
+from jaxntp.hardware.attention import training_execution
+from jaxntp.hardware.mesh import build_mesh
 from jaxntp.kernels.candidates import candidates
 from jaxntp.kernels.forward_backward import Shape
 from jaxntp.kernels.race import race
 from jaxntp.model.decoder import count_params
-from jaxntp.training.attention import training_execution
-from jaxntp.training.mesh import build_mesh
+from jaxntp.preflight.doctor import trial_config
 
 Result = dict[str, Any]
 

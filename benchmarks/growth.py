@@ -18,9 +18,9 @@ from jaxntp.batch import whole_rows
 from jaxntp.cli.devices import keep_compiled_programs
 from jaxntp.config import Config
 from jaxntp.config.constraints import ConstraintsConfig
-from jaxntp.training.attention import training_execution
+from jaxntp.hardware.attention import training_execution
+from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.training.constraints import constrain
-from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.step import abstract_state, init_state
 from jaxntp.training.tracking import track
 

@@ -16,13 +16,13 @@ from typing import Any
 
 from benchmarks import cases
 from benchmarks.hlo_costs import Operation, operations
-from jaxntp.analysis.plan_targets import Target, find_target, has_compiler, keep_compilers_offline
 from jaxntp.cli.output import print_table, stdout
 from jaxntp.config import Config
 from jaxntp.config.loading import build_config, load_config, parse_overrides
+from jaxntp.hardware.accelerators import ACCELERATORS, H100_BANDWIDTH
+from jaxntp.hardware.compilers import overlap_collectives
 from jaxntp.model.cost import attention_flops_per_token
-from jaxntp.training.accelerators import ACCELERATORS, H100_BANDWIDTH
-from jaxntp.training.compilers import overlap_collectives
+from jaxntp.preflight.plan_targets import Target, find_target, has_compiler, keep_compilers_offline
 
 LABEL = "A model from the compiled program, not a measurement"
 TARGETS = {"gpt2-124m": "h100-1", "minintp-4": "h100-1", "llama-1b": "h100-8", "fast-124m": "h100-1"}
@@ -33,9 +33,9 @@ _FIGURES = ("traffic_bytes", "communicated_bytes", "flops", "launches", "modelle
 
 def model_step(config: Config, target: Target) -> dict[str, Any]:
     """Of the step that `train` would choose on `target`. Figures are those of one device."""
-    from jaxntp.analysis.plan import planned_execution
-    from jaxntp.analysis.plan_compiler import peak_memory, trace_step
-    from jaxntp.training.hardware import choose_microbatch
+    from jaxntp.hardware.memory import choose_microbatch
+    from jaxntp.preflight.plan import planned_execution
+    from jaxntp.preflight.plan_compiler import peak_memory, trace_step
 
     execution = planned_execution(config, target)
     microbatch = choose_microbatch(config, execution, target.memory)

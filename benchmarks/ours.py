@@ -17,13 +17,13 @@ from benchmarks.cases import ROWS
 from benchmarks.racing import Work
 from jaxntp.batch import whole_rows
 from jaxntp.config import Config
+from jaxntp.hardware.attention import training_execution
+from jaxntp.hardware.cores import use_cores
+from jaxntp.hardware.memory import choose_microbatch
+from jaxntp.hardware.mesh import build_mesh, place_batch
+from jaxntp.hf.config import to_settings
+from jaxntp.hf.weights import to_tensors
 from jaxntp.kernels import choose_attention, flash_attention
-from jaxntp.model.huggingface_config import to_settings
-from jaxntp.model.huggingface_weights import to_tensors
-from jaxntp.training.attention import training_execution
-from jaxntp.training.cores import use_cores
-from jaxntp.training.hardware import choose_microbatch
-from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.step import init_state, make_step
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.racing import Result, alone, by_name, race, speed_ratio, spread
 from jaxntp.config import Config
+from jaxntp.hardware.accelerators import peak_flops
 from jaxntp.model.cost import flops_per_token
-from jaxntp.training.accelerators import peak_flops
 
 _PEERS = {"eager": False, "compiled": True}
 _SAME_LOSS = {"cpu": 1e-4, "gpu": 2e-2}

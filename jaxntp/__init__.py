@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxntp import bounds, hard_attention, norms
-    from jaxntp.analysis.audit import audit_causality
-    from jaxntp.api.bounding import bound
-    from jaxntp.api.certifying import certify, compare, verify
-    from jaxntp.api.configuring import configure
-    from jaxntp.api.evaluating import evaluate
+    from jaxntp.analysis.causality import audit_causality
+    from jaxntp.api.bound import bound
+    from jaxntp.api.certify import certify, compare, verify
+    from jaxntp.api.configure import configure
+    from jaxntp.api.evaluate import evaluate
     from jaxntp.api.models import export, load
-    from jaxntp.api.planning import plan
-    from jaxntp.api.preparing import prepare
+    from jaxntp.api.plan import plan
+    from jaxntp.api.prepare import prepare
     from jaxntp.api.runs import Run, open_run, report
-    from jaxntp.api.sweeping import sweep
-    from jaxntp.api.training import train
+    from jaxntp.api.sweep import sweep
+    from jaxntp.api.train import train
     from jaxntp.config import Config
     from jaxntp.errors import UserError
     from jaxntp.kernels import flash_attention, flax_attention
@@ -53,17 +53,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "analysis.audit": ("audit_causality",),
-    "api.bounding": ("bound",),
-    "api.certifying": ("certify", "compare", "verify"),
-    "api.configuring": ("configure",),
-    "api.evaluating": ("evaluate",),
+    "analysis.causality": ("audit_causality",),
+    "api.bound": ("bound",),
+    "api.certify": ("certify", "compare", "verify"),
+    "api.configure": ("configure",),
+    "api.evaluate": ("evaluate",),
     "api.models": ("export", "load"),
-    "api.planning": ("plan",),
-    "api.preparing": ("prepare",),
+    "api.plan": ("plan",),
+    "api.prepare": ("prepare",),
     "api.runs": ("Run", "open_run", "report"),
-    "api.sweeping": ("sweep",),
-    "api.training": ("train",),
+    "api.sweep": ("sweep",),
+    "api.train": ("train",),
     "config": ("Config",),
     "errors": ("UserError",),
     "kernels": ("flash_attention", "flax_attention"),

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-STACK = ["cli", "api", "study", "analysis", "training", "runs", "model", "kernels"]
+STACK = ["cli", "api", "study", "certificates", "preflight", "analysis", "training", "scoring", "hardware", "runs"]
+STACK += ["model", "kernels"]
 LEAVES = ["data", "norms", "bounds", "hard_attention"]
 
 

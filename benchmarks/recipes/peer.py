@@ -13,9 +13,9 @@ from flax.traverse_util import unflatten_dict
 
 from benchmarks.peer import model_and_optimizer
 from benchmarks.recipes.trials import Trial, held_out_loss, prepare
+from jaxntp.hf.config import to_settings
+from jaxntp.hf.weights import from_tensors, to_tensors
 from jaxntp.model.decoder import init_params
-from jaxntp.model.huggingface_config import to_settings
-from jaxntp.model.huggingface_weights import from_tensors, to_tensors
 from jaxntp.training.optimizer import learning_rate_schedule
 
 

@@ -15,13 +15,13 @@ from jaxntp import data
 from jaxntp.batch import Batch
 from jaxntp.config import Config
 from jaxntp.config.loading import build_config, preset_settings
+from jaxntp.hardware.attention import training_execution
+from jaxntp.hardware.cores import use_cores
+from jaxntp.hardware.memory import choose_microbatch
+from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.model.decoder import Params, param_shapes
-from jaxntp.training.attention import training_execution
-from jaxntp.training.cores import use_cores
-from jaxntp.training.evaluation import evaluate
-from jaxntp.training.hardware import choose_microbatch
-from jaxntp.training.inputs import new_inputs
-from jaxntp.training.mesh import build_mesh, place_batch
+from jaxntp.scoring.evaluation import evaluate
+from jaxntp.training.run_inputs import new_inputs
 from jaxntp.training.step import init_state, make_step
 
 Settings = dict[str, Any]

@@ -1,1 +1,1 @@
-"""What is done to a finished model: measuring it for a bound, auditing it, planning its run."""
+"""Measurements of a finished model for the theory: `jaxntp bound` and `jaxntp audit`."""

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import jax
 from etils import epath
 
-from jaxntp.api.calling import calling
+from jaxntp.api.arguments import calling
 from jaxntp.config.checks import require
+from jaxntp.hf.pretrained import Placement
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.loading import load_sharded
-from jaxntp.runs.pretrained import Placement
 
 Model: TypeAlias = epath.PathLike | LanguageModel
 """Whatever `load` takes, which a `Run` is, or what it gives."""
@@ -30,7 +30,7 @@ def load(model: epath.PathLike, *, step: int | None = None, progress: bool = Fal
 
 def export(run: Model, out: epath.PathLike, *, step: int | None = None, progress: bool = False) -> dict[str, Any]:
     """Write a model and its tokenizer into a new or empty folder that transformers loads. Gives `{out, files}`."""
-    from jaxntp.runs import export as exporting
+    from jaxntp.hf import export as exporting
 
     with calling(progress):
         folder = exporting.free_folder(out)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
-from jaxntp.api.calling import calling
+from jaxntp.api.arguments import calling
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import jax
 
-    from jaxntp.analysis.audit import audit_causality
+    from jaxntp.analysis.causality import audit_causality
     from jaxntp.model import decoder
     from jaxntp.model.execution import Execution
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import jaxntp
 from jaxntp.analysis.bound import products_of
-from jaxntp.api.bounding import CONSTANTS, OF_THE_DATA, OF_THE_MODEL, QUANTITIES, flag
+from jaxntp.api.bound import CONSTANTS, OF_THE_DATA, OF_THE_MODEL, QUANTITIES, flag
 from jaxntp.cli.devices import keep_compiled_programs
 from jaxntp.cli.flags import add_reader_flags, add_step_flag, reader_flags
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout

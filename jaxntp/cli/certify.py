@@ -9,8 +9,8 @@ import argparse
 from typing import Any
 
 import jaxntp
-from jaxntp.analysis.certifying import headline, sentences
-from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
+from jaxntp.certificates import headline, sentences
+from jaxntp.certificates.sentences import rounded_down, rounded_up
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.flags import add_interval_flags, add_reader_flags, add_step_flag, reader_flags
 from jaxntp.cli.output import add_json_flag, print_json, print_list, print_table, stdout
@@ -84,7 +84,7 @@ def _print_verification(report: dict[str, Any]) -> None:
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from jaxntp.analysis.certifying.assumptions import assumptions
+    from jaxntp.certificates.assumptions import assumptions
 
     stdout.print(printable(report["statement"]), style="bold")
     if beside := headline.beside(report):

@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 import jaxntp
-from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
+from jaxntp.certificates.sentences import rounded_down, rounded_up
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.flags import add_interval_flags, add_reader_flags, reader_flags
 from jaxntp.cli.output import add_json_flag, print_json, print_list, print_table, stdout

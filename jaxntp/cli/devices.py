@@ -12,8 +12,8 @@ from pathlib import Path
 
 from jaxntp.config import Config
 from jaxntp.config.checks import require
+from jaxntp.hardware.compilers import overlap_collectives
 from jaxntp.machine import cache_folder
-from jaxntp.training.compilers import overlap_collectives
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
 
 def set_up_process(args: argparse.Namespace, *configs: Config) -> None:
     """All that a command changes in its process to train `configs` fast, and that the library leaves alone."""
-    from jaxntp.training.cores import use_cores
+    from jaxntp.hardware.cores import use_cores
 
     overlap_collectives()
     join_hosts(args)

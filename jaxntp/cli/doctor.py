@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     source, overrides = split_words(args.words)
 
     from jaxntp import hosts
-    from jaxntp.analysis.doctor import examine, trial_config
+    from jaxntp.preflight.doctor import examine, trial_config
 
     configs = []
     with contextlib.suppress(UserError):  # the settings may be for an accelerator's model; `examine` judges them

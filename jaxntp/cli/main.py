@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import jaxntp
 from jaxntp import progress
-from jaxntp.api.calling import calling
+from jaxntp.api.arguments import calling
 from jaxntp.errors import Stopped, UserError
 
 COMMANDS = {

@@ -6,9 +6,9 @@ import argparse
 from typing import Any
 
 import jaxntp
-from jaxntp.analysis.plan_targets import Target, find_target
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.loading import load_config, split_words
+from jaxntp.preflight.plan_targets import Target, find_target
 from jaxntp.progress import stderr
 
 

@@ -10,7 +10,7 @@ from jaxntp.cli.flags import add_reader_flags, reader_flags
 from jaxntp.cli.output import add_json_flag, print_json, stdout
 from jaxntp.config import DataConfig, ModelConfig
 from jaxntp.config.data import Packing
-from jaxntp.training.corpus_lines import documents_lines, rows_line
+from jaxntp.training.corpus_summary import documents_lines, rows_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -59,7 +59,7 @@ def _print_cells(rows: list[dict[str, Any]], as_json: bool) -> None:
 
 
 def _print_intervals(rows: list[dict[str, Any]]) -> None:
-    from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
+    from jaxntp.certificates.sentences import rounded_down, rounded_up
     from jaxntp.study.sweeps import proved
 
     table = []

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import jaxntp
-from jaxntp.analysis.certifying import headline
+from jaxntp.certificates import headline
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
 from jaxntp.cli.flags import add_data_flag, data_override
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout

@@ -20,7 +20,7 @@ from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Cut
 from jaxntp.data.held_out import HeldOut
 from jaxntp.data.near_copies import have_near_copies
-from jaxntp.data.readers.finding import absolute
+from jaxntp.data.readers.discovery import absolute
 from jaxntp.data.readers.sources import STANDARD_LIBRARY
 from jaxntp.data.readers.strings import Strings, spooled
 from jaxntp.data.readers.token_shards import no_tokenizer

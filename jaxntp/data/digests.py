@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jaxntp.data.places import Place, Stamp, in_bucket, stamp
+from jaxntp.data.locations import Place, Stamp, in_bucket, stamp
 from jaxntp.data.writes import write_file
 from jaxntp.machine import cache_folder
 

@@ -13,7 +13,7 @@ from jaxntp.config.data import BeforeShards, DataConfig, FirstReading, stored_sp
 from jaxntp.data.corpus import RECORD_FILE, TOKENS_FOLDER, Corpus, text_name, training_text
 from jaxntp.data.dataset_splits import moved_to
 from jaxntp.data.digests import digest_of
-from jaxntp.data.readers.finding import absolute
+from jaxntp.data.readers.discovery import absolute
 from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.store.cache import cache_entry, fetched, store_key

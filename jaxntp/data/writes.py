@@ -12,7 +12,7 @@ from typing import IO
 
 from etils import epath
 
-from jaxntp.data.places import in_bucket
+from jaxntp.data.locations import in_bucket
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxntp.kernels import tiles, walks
+from jaxntp.kernels import tile_schedule, tiles
 from jaxntp.kernels.forward_backward import (
     Gradients,
     Inputs,
@@ -143,7 +143,7 @@ def _along_route(run: Callable[..., Any]) -> Callable[..., Any]:
         rows, columns = map(jnp.asarray, np.tril_indices(inputs.q.shape[1] // TILE))
         route: Route = len(rows), rows, columns
         if inputs.segment_ids is not None:
-            needed = rows - columns < walks.over_keys(inputs.segment_ids, TILE, TILE).tiles.max(0)[rows]
+            needed = rows - columns < tile_schedule.over_keys(inputs.segment_ids, TILE, TILE).tiles.max(0)[rows]
             order = jnp.argsort(~needed, stable=True)
             route = needed.sum(), rows[order], columns[order]
         return run(inputs, *others, route=route, **options)

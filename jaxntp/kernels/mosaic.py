@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxntp.kernels import tiles, walks
+from jaxntp.kernels import tile_schedule, tiles
 from jaxntp.kernels.forward_backward import (
     Gradients,
     Inputs,
@@ -160,8 +160,8 @@ def _visibility(buffers: Any, queries: Any, keys: Any, query_axis: int = 0) -> A
     return tiles.visibility(shape, queries.start - keys.start, segments, query_axis=query_axis)
 
 
-def _walk_of(walk_refs: Any, held: Any) -> walks.Walk:
-    return walks.Walk(*(ref[lax.axis_index(_ROW), lax.div(held.start, jnp.int32(HELD))] for ref in walk_refs))
+def _walk_of(walk_refs: Any, held: Any) -> tile_schedule.Walk:
+    return tile_schedule.Walk(*(ref[lax.axis_index(_ROW), lax.div(held.start, jnp.int32(HELD))] for ref in walk_refs))
 
 
 def _held_queries(refs: Any) -> tuple[Array, Array, Any]:
@@ -251,7 +251,7 @@ def _call(
 ) -> Any:
     """Run `kernel` on each block of each head of its first result."""
     batch, length, heads, _ = results[0].shape
-    survey = walks.over_queries if kernel is _key_kernel else walks.over_keys
+    survey = tile_schedule.over_queries if kernel is _key_kernel else tile_schedule.over_keys
     outputs = plgpu.kernel(
         functools.partial(kernel, step=step, softmax=softmax),
         out_type=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results],

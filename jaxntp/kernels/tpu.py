@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
-from jaxntp.kernels import tiles, walks
+from jaxntp.kernels import tile_schedule, tiles
 from jaxntp.kernels.forward_backward import Gradients, Inputs, Outputs, Passes, Upstream, attend_on, padded, result_like
 from jaxntp.kernels.tiles import Softmax
 
@@ -47,8 +47,8 @@ class Sweep(NamedTuple):
         row = self.blocks - 1 - point[2]
         return row, jnp.maximum(row - self.window[-1], 0) + point[4]
 
-    def walk(self, point: tuple[Any, ...], refs: Any) -> walks.Walk:
-        return walks.Walk(*(ref[(point[0] + 1) * self.blocks - 1 - point[2]] for ref in refs))
+    def walk(self, point: tuple[Any, ...], refs: Any) -> tile_schedule.Walk:
+        return tile_schedule.Walk(*(ref[(point[0] + 1) * self.blocks - 1 - point[2]] for ref in refs))
 
     def queries(self, *point: Any) -> tuple[Any, ...]:
         return point[0], point[1] * self.group + point[3], self.blocks - 1 - point[2]
@@ -185,7 +185,7 @@ def _call(
     types, out_specs = zip(*results, strict=True)
     # Only the backward pass carries sums from one block of queries to the next.
     semantics: Any = ("parallel",) * (2 if others else 4) + ("arbitrary",) * (3 if others else 1)
-    walk = walks.over_keys(inputs.segment_ids, sweep.block, sweep.block)
+    walk = tile_schedule.over_keys(inputs.segment_ids, sweep.block, sweep.block)
     inputs = inputs._replace(segment_ids=(inputs.segment_ids[:, None, None],) * 2)
     operands = *(x.ravel() for x in walk), inputs, others
     return pl.pallas_call(

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
-from jaxntp.kernels import tiles, walks
+from jaxntp.kernels import tile_schedule, tiles
 from jaxntp.kernels.forward_backward import (
     Gradients,
     Inputs,
@@ -80,7 +80,7 @@ def _visibility(refs: Any, queries: Any, keys: Any, query_axis: int = 0) -> Arra
 
 def _fold(walk_refs: Any, block: Array, tiling: Tiling, work: Callable[..., Any], carry: Any) -> Any:
     """Fold `work(distance, carry, masked=...)` over a block's walk."""
-    walk, diagonals = walks.Walk(*(ref[block] for ref in walk_refs)), tiling.held // tiling.step
+    walk, diagonals = tile_schedule.Walk(*(ref[block] for ref in walk_refs)), tiling.held // tiling.step
     carry = lax.fori_loop(
         0, walk.masked, lambda turn, carry: work(walk.distance(turn, diagonals), carry, masked=True), carry
     )
@@ -186,7 +186,7 @@ def _call(
     def row_spec(x: Any) -> pl.BlockSpec:
         return pl.BlockSpec((None, x.shape[1]), lambda _, head, row: (row, 0))
 
-    survey = walks.over_queries if kernel is _key_kernel else walks.over_keys
+    survey = tile_schedule.over_queries if kernel is _key_kernel else tile_schedule.over_keys
     walk = survey(inputs.segment_ids, tiling.held, tiling.step)
     specs = inputs._make((query_spec(inputs.q), key_spec(inputs.k), key_spec(inputs.v), row_spec(inputs.segment_ids)))
     return pl.pallas_call(

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from jaxntp.config import ModelConfig, TrainConfig
 from jaxntp.config.checks import require
 from jaxntp.model.decoder import Params, param_axes, param_shapes
-from jaxntp.model.products import product
+from jaxntp.model.matmul import product
 
 Coefficients = Float[Array, "coefficients"]
 Directions = dict[str, tuple[Any, ...]]

@@ -16,7 +16,7 @@ class Proof(enum.Flag):
     NORMS = enum.auto()
     """`model/weight_norms.py`: B and R take in every matrix, and the gain of whatever normalizes its input."""
     LIPSCHITZ = enum.auto()
-    """`analysis/sensitivity.py`, `model/lipschitz.py`: the sound bounds, derived for whatever a block computes."""
+    """`analysis/block_lipschitz.py`, `model/lipschitz.py`: the sound bounds, derived for whatever a block computes."""
     COMPRESSION = enum.auto()
     """`runs/compressed.py`: the keys and the weights in the file alone decide the logits."""
 

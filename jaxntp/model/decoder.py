@@ -38,8 +38,8 @@ from jaxntp.model.block import (
     weight,
 )
 from jaxntp.model.execution import EXACT, Execution
+from jaxntp.model.matmul import product
 from jaxntp.model.positions import Rotation, rotation, sinusoids
-from jaxntp.model.products import product
 
 Params = dict[str, Any]
 Ids = Int[Array, "rows length"]

@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxntp.kernels import flash_attention
-from jaxntp.model.products import cpu_outer, product
+from jaxntp.model.matmul import cpu_outer, product
 
 ROW_AXES = ("data", "fsdp")
 """The mesh axes that split a batch's rows."""

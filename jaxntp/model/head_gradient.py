@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 from jaxntp.batch import Batch
 from jaxntp.model.block import Stream
 from jaxntp.model.execution import ROW_AXES, Execution
-from jaxntp.model.products import product
+from jaxntp.model.matmul import product
 
 _COLUMNS = 128
 """Matrix units want the vocabulary in multiples of this."""

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from jaxntp.config import ModelConfig
 from jaxntp.model.block import RECENT
 from jaxntp.model.decoder import Params, init_block, output_matrix, run_stack, to_logits
-from jaxntp.model.products import product
+from jaxntp.model.matmul import product
 
 
 class Cache(NamedTuple):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxntp.config import ModelConfig
 from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.decoder import Params, output_matrix
-from jaxntp.model.products import product
+from jaxntp.model.matmul import product
 
 
 class HeadMatrices(NamedTuple):

@@ -14,12 +14,12 @@ from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require, require_whole
 from jaxntp.data import hub, load_tokenizer
 from jaxntp.errors import UserError
+from jaxntp.hf.pretrained import ADAPTER_FILES, Placement, hub_files, read_pretrained
 from jaxntp.model.decoder import Params, param_shapes
 from jaxntp.runs import compressed, compressed_change
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.paths import is_remote
-from jaxntp.runs.pretrained import ADAPTER_FILES, Placement, hub_files, read_pretrained
 
 _log = logging.getLogger(__name__)
 _CHOICES = "Give the --out of a `jaxntp train`, a Hugging Face folder, or a hub id such as openai-community/gpt2."

@@ -18,9 +18,9 @@ import numpy as np
 
 from jaxntp.batch import Batch
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
+from jaxntp.hardware.mesh import build_mesh, replicated
 from jaxntp.model.decoder import Params, logits
 from jaxntp.model.execution import Execution
-from jaxntp.training.mesh import build_mesh, replicated
 from jaxntp.training.step import init_state, make_step
 
 logger = logging.getLogger(__name__)

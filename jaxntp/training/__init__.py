@@ -1,1 +1,1 @@
-"""The mesh, the step, the loop around it, and evaluation."""
+"""The train step, its optimizer and the loop around it; and the driver that joins them to data and a run folder."""

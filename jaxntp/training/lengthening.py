@@ -9,10 +9,11 @@ from etils import epath
 from jaxntp import data, hosts
 from jaxntp.config import Config
 from jaxntp.config.checks import require
+from jaxntp.hardware import attention
 from jaxntp.runs import metrics
 from jaxntp.runs.checkpoints import Items, restore_newest, saved_steps
 from jaxntp.runs.folder import RunFolder, write_whole
-from jaxntp.training import attention, optimizer_record
+from jaxntp.training import optimizer_record
 
 _log = logging.getLogger(__name__)
 

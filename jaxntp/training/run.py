@@ -16,12 +16,12 @@ from jaxntp.errors import Stopped
 from jaxntp.model.decoder import count_params
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.metrics import part_keys, scored
-from jaxntp.training.corpus_lines import corpus_lines
-from jaxntp.training.evaluation import evaluate
+from jaxntp.scoring.evaluation import evaluate
+from jaxntp.training.corpus_summary import corpus_lines
 from jaxntp.training.loop import Row, run_steps
-from jaxntp.training.opening import OpenRun, opened
 from jaxntp.training.optimizer import Optimizer
 from jaxntp.training.profiling import profiled
+from jaxntp.training.run_setup import OpenRun, opened
 from jaxntp.training.signals import catching_stop_signals
 from jaxntp.training.step import TrainState
 from jaxntp.training.summary import summarize

@@ -15,14 +15,14 @@ from jaxtyping import Array, Float
 
 from jaxntp.batch import Batch
 from jaxntp.config import Config, ModelConfig
+from jaxntp.hardware.memory import fit_to_step, uses_float16
+from jaxntp.hardware.mesh import param_shardings, replicated, row_sharding
 from jaxntp.model.decoder import Params, init_params, output_matrix, output_path, param_shapes
 from jaxntp.model.execution import EXACT, ROW_AXES, Execution
 from jaxntp.model.head_gradient import Sums, add_rows, close_head, open_head
 from jaxntp.model.loss import forward
 from jaxntp.training.constraints import along_the_cap, constrain
-from jaxntp.training.hardware import fit_to_step, uses_float16
 from jaxntp.training.loss_scaling import LossScale, initial_loss_scale, next_loss_scale
-from jaxntp.training.mesh import param_shardings, replicated, row_sharding
 from jaxntp.training.optimizer import Optimizer, learning_rate_schedule, make_optimizer, optimizer_shardings
 from jaxntp.training.tracking import Metrics, TrackingState, init_tracking, track
 

@@ -17,7 +17,7 @@ from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.metrics import read_metrics
-from jaxntp.training.inputs import Inputs
+from jaxntp.training.run_inputs import Inputs
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _NORMS = ("B", "C", "R", "log_layer_factor", "log_s_L", "tau", "log_lipschitz")

@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import jaxntp
+from jaxntp.hardware.mesh import build_mesh
 from jaxntp.runs import checkpoints
-from jaxntp.training.mesh import build_mesh
 from jaxntp.training.optimizer_record import describe_optimizer
 from jaxntp.training.step import abstract_state
 

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.hlo_costs import Operation, operations
 from benchmarks.modelled import breakdown
-from jaxntp.training.accelerators import H100_BANDWIDTH
+from jaxntp.hardware.accelerators import H100_BANDWIDTH
 
 M = 64 * 64 * 4
 MATRIX, STACK = jax.ShapeDtypeStruct((64, 64), jnp.float32), jax.ShapeDtypeStruct((10, 64, 64), jnp.float32)

@@ -13,10 +13,10 @@ from scipy import special
 
 import jaxntp
 from jaxntp import data
-from jaxntp.analysis.audit import Audit, Leak
-from jaxntp.analysis.certifying import assumptions, compression, headline, issuing, own_weights, seen
-from jaxntp.analysis.certifying.protocols import FIRST, THIRD
-from jaxntp.analysis.certifying.scoring import Scores
+from jaxntp.analysis.causality import Audit, Leak
+from jaxntp.certificates import assumptions, compressed_model, compression, headline, own_weights, seen_text
+from jaxntp.certificates.protocols import FIRST, THIRD
+from jaxntp.certificates.scorer import Scores
 from jaxntp.cli.main import main
 from jaxntp.config.loading import load_config
 
@@ -211,8 +211,8 @@ def test_away_from_its_run_and_data_only_a_bundles_arithmetic_is_checked(from_st
 
 def test_a_failed_audit_withholds_every_certificate(command, bundle, monkeypatch, certified, tmp_path):
     run, weights = shutil.copytree(certified[0], tmp_path / "run"), (bundle / "weights.bin").read_bytes()
-    monkeypatch.setattr(issuing, "compress", lambda *_, **__: (weights, []))
-    monkeypatch.setattr(issuing.Scorer, "audit", lambda *_: Audit(Leak(0, 1), 1, 0, 1))
+    monkeypatch.setattr(compressed_model, "compress", lambda *_, **__: (weights, []))
+    monkeypatch.setattr(compressed_model.Scorer, "audit", lambda *_: Audit(Leak(0, 1), 1, 0, 1))
     status, out, _ = command("certify", run, "--json")
     assert status == 1 and ["audit failed" in each["reason"] for each in json.loads(out)["withheld"]] == [True] * 2
 
@@ -243,7 +243,7 @@ def test_a_mistake_is_named(command, certified, words, message):
 def standings(*settings):
     config = load_config(None, list(map(str, settings)))
     corpus = data.open_corpus(config.data, vocab_size=300)
-    return assumptions.standings(FIRST, config, corpus.record(), seen.of_start(config, corpus), test_documents=1)
+    return assumptions.standings(FIRST, config, corpus.record(), seen_text.of_start(config, corpus), test_documents=1)
 
 
 def withheld(found):

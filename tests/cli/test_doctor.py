@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from jaxntp.analysis import doctor, installation
+from jaxntp.hardware.accelerators import ACCELERATORS, Accelerator
 from jaxntp.kernels import blocked, tpu
 from jaxntp.model.decoder import count_params
-from jaxntp.training.accelerators import ACCELERATORS, Accelerator
+from jaxntp.preflight import doctor, installation
 
 TINY = (
     "model.layers=1",

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxntp.training.compilers import is_installed
+from jaxntp.hardware.compilers import is_installed
 
 pytestmark = pytest.mark.skipif(
     is_installed("tpu") or is_installed("cuda"), reason="is about a machine with no compiler"

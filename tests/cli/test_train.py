@@ -148,7 +148,7 @@ def test_running_out_of_memory_gets_a_remedy(tiny_settings, tmp_path, command, m
     def allocate(*args):
         return jax.numpy.zeros(2**50, bool).block_until_ready()
 
-    monkeypatch.setattr("jaxntp.training.opening.init_state", allocate)
+    monkeypatch.setattr("jaxntp.training.run_setup.init_state", allocate)
     status, _, err = command("train", *tiny_settings, "--out", tmp_path)
     assert status == 2 and "out of memory" in err and "train.microbatch_size" in err
 

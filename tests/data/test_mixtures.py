@@ -5,7 +5,7 @@ import jaxntp
 from jaxntp import data
 from jaxntp.config.loading import dump_config, load_config
 from jaxntp.errors import UserError
-from jaxntp.training.inputs import new_inputs
+from jaxntp.training.run_inputs import new_inputs
 
 
 @pytest.fixture

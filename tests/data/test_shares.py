@@ -9,7 +9,7 @@ import tokenizers
 
 import jaxntp
 from jaxntp.data import Store, digests
-from jaxntp.data.places import Stamp
+from jaxntp.data.locations import Stamp
 from jaxntp.data.store import shares, writing
 from jaxntp.data.tokenizers import kinds
 from jaxntp.errors import UserError

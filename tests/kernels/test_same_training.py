@@ -10,9 +10,9 @@ import pytest
 
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.config.constraints import ConstraintsConfig
+from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.kernels import implementations
 from jaxntp.model.execution import Execution
-from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.step import init_state, make_step
 
 MODEL = ModelConfig(layers=2, heads=4, kv_heads=2, width=32, vocab_size=64, mlp_width=48)

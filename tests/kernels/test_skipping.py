@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxntp.kernels import walks
+from jaxntp.kernels import tile_schedule
 
 
 def random_rows(rising):
@@ -19,7 +19,7 @@ def random_rows(rising):
 
 @pytest.mark.parametrize("rising", [True, False])
 @pytest.mark.parametrize(("held", "step"), [(4, 4), (8, 4), (4, 8)])
-@pytest.mark.parametrize("survey", [walks.over_keys, walks.over_queries])
+@pytest.mark.parametrize("survey", [tile_schedule.over_keys, tile_schedule.over_queries])
 def test_a_walk_agrees_with_the_whole_mask(survey, held, step, rising):
     ids = random_rows(rising)
     visible = np.tri(64, dtype=bool) & (ids[:, :, None] == ids[:, None]) & (ids[:, None] != 0)
@@ -27,9 +27,9 @@ def test_a_walk_agrees_with_the_whole_mask(survey, held, step, rising):
     diagonals = max(1, held // step)
     distances = np.asarray(jax.tree.map(lambda x: x[..., None], found).distance(np.arange(16), diagonals))
     for row, block in np.ndindex(found.tiles.shape):
-        strip = (visible if survey is walks.over_keys else visible.mT)[row, block * held : (block + 1) * held]
+        strip = (visible if survey is tile_schedule.over_keys else visible.mT)[row, block * held : (block + 1) * held]
         by_tile = strip.reshape(held, -1, step).swapaxes(0, 1)
-        away = survey is walks.over_queries
+        away = survey is tile_schedule.over_queries
         by_distance = by_tile[block * held // step :] if away else by_tile[((block + 1) * held - 1) // step :: -1]
         count, masked = found.tiles[row, block], found.masked[row, block]
         order = distances[row, block, :count]

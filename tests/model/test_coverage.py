@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxntp.analysis.sensitivity import sound_blocks, spectral_weight_norms
+from jaxntp.analysis.block_lipschitz import sound_blocks, spectral_weight_norms
 from jaxntp.config import ModelConfig
 from jaxntp.config import model as model_config
 from jaxntp.errors import UserError
+from jaxntp.hf.config import to_settings
 from jaxntp.model import block, coverage
-from jaxntp.model.huggingface_config import to_settings
 from jaxntp.model.weight_norms import head_norm, layer_weight_norms
 from jaxntp.runs import compressed
 

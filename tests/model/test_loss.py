@@ -9,11 +9,11 @@ import pytest
 from scipy import special
 
 from jaxntp.config import MeshConfig, ModelConfig
+from jaxntp.hardware.mesh import build_mesh
 from jaxntp.model import decoder
 from jaxntp.model.execution import Execution
 from jaxntp.model.head_gradient import add_rows, close_head, open_head
 from jaxntp.model.loss import token_losses
-from jaxntp.training.mesh import build_mesh
 from jaxntp.training.step import loss_and_gradient
 
 

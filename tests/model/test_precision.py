@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 from jaxntp import norms
-from jaxntp.analysis.end_to_end import largest_ratio
-from jaxntp.analysis.sensitivity import jacobian_norms, logits_and_floors
+from jaxntp.analysis.block_lipschitz import jacobian_norms, logits_and_floors
+from jaxntp.analysis.model_lipschitz import largest_ratio
 from jaxntp.config import Config, DataConfig, ModelConfig
 from jaxntp.config.constraints import ConstraintsConfig
 from jaxntp.model.decoder import param_shapes

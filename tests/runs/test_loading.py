@@ -16,9 +16,9 @@ from jaxntp.config import MeshConfig
 from jaxntp.data import load_tokenizer
 from jaxntp.data.tokenizers.training import train_tokenizer
 from jaxntp.errors import UserError
-from jaxntp.runs.export_tokenizer import write_tokenizer
+from jaxntp.hardware.mesh import build_mesh, param_shardings
+from jaxntp.hf.export_tokenizer import write_tokenizer
 from jaxntp.runs.loading import load_sharded
-from jaxntp.training.mesh import build_mesh, param_shardings
 
 SETTINGS = {
     "model_type": "llama",

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from jaxntp.config.loading import load_config
+from jaxntp.hardware.attention import choose_execution, described_execution, training_execution, write_record
+from jaxntp.hardware.mesh import build_mesh
 from jaxntp.kernels import choice
 from jaxntp.kernels.implementations import family
 from jaxntp.kernels.race import Trial
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.metrics import read_metrics
-from jaxntp.training.attention import choose_execution, described_execution, training_execution, write_record
-from jaxntp.training.mesh import build_mesh
 from jaxntp.training.run import train
 
 REAL_TEXT = (

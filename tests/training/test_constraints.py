@@ -13,10 +13,10 @@ import jaxntp
 from jaxntp.config import Config, ConstraintsConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.config.loading import load_config
 from jaxntp.errors import UserError
+from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.model import decoder
 from jaxntp.model.execution import EXACT, Execution
 from jaxntp.training.constraints import constrain
-from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.step import init_state, make_step
 
 SHAPE = {"layers": 2, "heads": 4, "width": 8, "head_dim": 4, "vocab_size": 12, "mlp_width": 12}

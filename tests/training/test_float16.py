@@ -16,11 +16,12 @@ import jaxntp
 from jaxntp.config import Config, ConstraintsConfig, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.config.loading import load_config
 from jaxntp.errors import UserError
+from jaxntp.hardware import memory
+from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.model.execution import Execution
 from jaxntp.runs.metrics import read_metrics
-from jaxntp.training import hardware, loss_scaling
+from jaxntp.training import loss_scaling
 from jaxntp.training.loop import run_steps
-from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.run import train
 from jaxntp.training.step import init_state, loss_and_gradient, make_step
 
@@ -47,7 +48,7 @@ def relative_error(found, expected):
 )
 def test_auto_trains_in_float16_only_on_a_gpu_without_bfloat16(platform, capability, trains, scores):
     device = types.SimpleNamespace(platform=platform, compute_capability=capability)
-    assert [hardware.choose_dtype(ModelConfig(), device, scoring=each) for each in (False, True)] == [trains, scores]
+    assert [memory.choose_dtype(ModelConfig(), device, scoring=each) for each in (False, True)] == [trains, scores]
 
 
 def test_the_scale_saves_gradients_that_float16_would_round_to_zero(random_params, random_batch):
@@ -137,7 +138,7 @@ def settings(tiny_settings):
 @pytest.fixture
 def on_a_t4(monkeypatch):
     """The first steps overflow, too."""
-    monkeypatch.setattr(hardware, "nvidia_generation", lambda device: 7)
+    monkeypatch.setattr(memory, "nvidia_generation", lambda device: 7)
     monkeypatch.setattr(loss_scaling, "_SCALE_PER_TOKEN", 2**17)
     return monkeypatch
 
@@ -169,7 +170,7 @@ def test_a_run_on_a_t4_skips_steps_says_so_and_resumes_exactly(settings, on_a_t4
 def test_a_run_moves_between_cards_and_enters_float16_part_way_only_if_asked(settings, on_a_t4, tmp_path):
     legs = [(7, "auto", True), (None, "auto", False), (7, "auto", False), (7, "float16", True)]
     for leg, (generation, dtype, _) in enumerate(legs, 1):
-        on_a_t4.setattr(hardware, "nvidia_generation", lambda device, generation=generation: generation)
+        on_a_t4.setattr(memory, "nvidia_generation", lambda device, generation=generation: generation)
         train(load_config(None, [*settings, f"model.dtype={dtype}"]), tmp_path, stop_after=until(3 * leg))
     scaled = ["train/loss_scale" in row for row in read_metrics(tmp_path)]
     assert scaled == [in_float16 for *_, in_float16 in legs for _ in range(3)]

@@ -8,14 +8,14 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
-from jaxntp.analysis.plan_compiler import trace_step
-from jaxntp.analysis.plan_targets import find_target
 from jaxntp.config.loading import load_config
+from jaxntp.hardware.memory import choose_microbatch
+from jaxntp.hardware.mesh import abstract_mesh
 from jaxntp.kernels.candidates import candidates
 from jaxntp.kernels.forward_backward import Shape
 from jaxntp.model.execution import Execution
-from jaxntp.training.hardware import choose_microbatch
-from jaxntp.training.mesh import abstract_mesh
+from jaxntp.preflight.plan_compiler import trace_step
+from jaxntp.preflight.plan_targets import find_target
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")]
 CALLS = {

@@ -12,9 +12,9 @@ from flax.traverse_util import flatten_dict
 
 from jaxntp.config import Config, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.errors import UserError
+from jaxntp.hardware.mesh import build_mesh, param_shardings
 from jaxntp.model.execution import Execution
 from jaxntp.training import muon
-from jaxntp.training.mesh import build_mesh, param_shardings
 from jaxntp.training.optimizer import make_optimizer
 from jaxntp.training.step import abstract_state
 

@@ -10,9 +10,9 @@ import pytest
 from benchmarks.hlo_costs import operations
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.errors import UserError
+from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model.execution import PRODUCTS, Execution
-from jaxntp.training.mesh import build_mesh, place_batch
 from jaxntp.training.optimizer import learning_rate_schedule
 from jaxntp.training.step import abstract_state, init_state, loss_and_gradient, make_step
 

@@ -13,8 +13,8 @@ import pytest
 import jaxntp
 from jaxntp import bounds, norms
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
+from jaxntp.hardware.mesh import build_mesh, param_shardings, place_batch, replicated
 from jaxntp.model.execution import Execution
-from jaxntp.training.mesh import build_mesh, param_shardings, place_batch, replicated
 from jaxntp.training.step import init_state, make_step
 from jaxntp.training.tracking import init_tracking, track
 

@@ -8,8 +8,8 @@ import pytest
 from jaxntp.config.loading import load_config, preset_names
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder
-from jaxntp.training.inputs import new_inputs, resumed_inputs
 from jaxntp.training.optimizer import learning_rate_schedule
+from jaxntp.training.run_inputs import new_inputs, resumed_inputs
 
 
 def highest_share_of_the_peak(train):

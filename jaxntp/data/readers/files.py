@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from jaxntp.config.data import BeforeShards, DataConfig, FirstReading
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.places import Place, Stamp, in_bucket, stamp
+from jaxntp.data.locations import Place, Stamp, in_bucket, stamp
 from jaxntp.data.readers import columns, json_files, tables
 from jaxntp.data.readers.end_markers import Sections
 from jaxntp.data.readers.plain_text import text_records, text_stream

@@ -15,8 +15,8 @@ from jaxntp import progress
 from jaxntp.config.data import BeforeShards, DataConfig, reader_settings
 from jaxntp.data.digests import digest_of
 from jaxntp.data.documents import Cut, Document, make_document
+from jaxntp.data.readers.discovery import Part, absolute, find_parts, standard_library
 from jaxntp.data.readers.files import File
-from jaxntp.data.readers.finding import Part, absolute, find_parts, standard_library
 from jaxntp.data.readers.hf_datasets import Streamed
 from jaxntp.data.readers.plain_text import FEW_FILES
 from jaxntp.data.readers.records import SKIP_HINT, Bad, CutFile

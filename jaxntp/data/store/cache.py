@@ -16,7 +16,7 @@ from jaxntp import progress
 from jaxntp.config.data import Split
 from jaxntp.data import locks
 from jaxntp.data.digests import digest_of, file_digest, remember_digest
-from jaxntp.data.places import Place
+from jaxntp.data.locations import Place
 from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.store.format import (
     ARRAY_FILES,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxntp.data.digests import file_digest
-from jaxntp.data.places import Place
+from jaxntp.data.locations import Place
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.loading import load_tokenizer
 from jaxntp.errors import UserError

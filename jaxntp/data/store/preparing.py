@@ -13,8 +13,8 @@ from typing import Any
 from jaxntp.config.checks import require
 from jaxntp.config.data import BeforeShards, DataConfig, FirstReading, Split, reader_settings
 from jaxntp.data.digests import digest_of
-from jaxntp.data.places import Place, in_bucket, located
-from jaxntp.data.readers.finding import selection
+from jaxntp.data.locations import Place, in_bucket, located
+from jaxntp.data.readers.discovery import selection
 from jaxntp.data.readers.own_splits import HELD_OUT
 from jaxntp.data.readers.sources import Text
 from jaxntp.data.readers.strings import Strings

@@ -23,7 +23,7 @@ from jaxntp import progress
 from jaxntp.config.checks import require
 from jaxntp.config.data import DataConfig, reader_settings
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.places import Place
+from jaxntp.data.locations import Place
 from jaxntp.data.readers.sources import LeftOut, Text
 from jaxntp.data.store.format import FORMAT_VERSION, MANIFEST, SHARES, Store, read_versioned
 from jaxntp.data.store.preparing import prepare, text_to_prepare, write_text, written

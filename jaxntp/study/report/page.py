@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 from matplotlib.figure import Figure
 
-from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
+from jaxntp.certificates.sentences import rounded_down, rounded_up
 from jaxntp.runs.folder import write_whole
 from jaxntp.study import style
 

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxntp.analysis.certifying.sentences import rounded_down, rounded_up
+from jaxntp.certificates.sentences import rounded_down, rounded_up
 from jaxntp.runs.metrics import scored
 from jaxntp.study import style
 from jaxntp.study.history import History, column

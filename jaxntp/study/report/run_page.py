@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jaxntp.analysis.certifying import bundle, headline, sentences
-from jaxntp.analysis.certifying.assumptions import assumptions
 from jaxntp.analysis.premises import weight_norms
+from jaxntp.certificates import bundle, headline, sentences
+from jaxntp.certificates.assumptions import assumptions
 from jaxntp.config import Config
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jaxntp.analysis.certifying import sentences
-from jaxntp.analysis.certifying.assumptions import FEW_DOCUMENTS
 from jaxntp.analysis.premises import outside_the_class
+from jaxntp.certificates import sentences
+from jaxntp.certificates.assumptions import FEW_DOCUMENTS
 from jaxntp.config import Config
 from jaxntp.model.decoder import count_params
 from jaxntp.study.history import History

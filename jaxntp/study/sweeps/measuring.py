@@ -11,19 +11,19 @@ import jax
 import numpy as np
 
 from jaxntp import data
+from jaxntp.analysis.block_lipschitz import log_spectral_product
 from jaxntp.analysis.bound import bound_model, products_of
-from jaxntp.analysis.certifying.own_weights import for_summary
-from jaxntp.analysis.measuring import open_text
-from jaxntp.analysis.sensitivity import log_spectral_product
+from jaxntp.analysis.measurements import open_text
+from jaxntp.certificates.own_weights import for_summary
 from jaxntp.config import MeshConfig
 from jaxntp.errors import UserError
+from jaxntp.hardware.mesh import build_mesh
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.loading import load_sharded
 from jaxntp.study.sweeps import proved
 from jaxntp.study.sweeps.design import FORMAT_VERSION, read_sweep
 from jaxntp.study.sweeps.results import MEASURES, SCORES
-from jaxntp.training.mesh import build_mesh
 from jaxntp.training.step import starting_params
 
 _log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jaxntp.analysis.certifying.sentences import counted, with_probability
+from jaxntp.certificates.sentences import counted, with_probability
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.sweeps.design import FORMAT_VERSION, Sweep
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxntp.analysis.certifying import bundle
 from jaxntp.analysis.premises import outside_the_class
+from jaxntp.certificates import bundle
 from jaxntp.config import Config
 from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 from jaxntp.study.history import History, read_history

@@ -11,21 +11,21 @@ import jax
 import numpy as np
 
 from jaxntp import data, hosts
-from jaxntp.analysis.certifying.own_weights import for_summary
+from jaxntp.certificates.own_weights import for_summary
 from jaxntp.config import Config
 from jaxntp.errors import UserError
+from jaxntp.hardware.attention import choose_execution
+from jaxntp.hardware.mesh import build_mesh
 from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.scoring.evaluation import evaluate
+from jaxntp.scoring.perplexity import ScoredText, score_lengths
 from jaxntp.study.sweeps import proved
 from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, read_sweep, record_sweep, with_recorded_defaults
 from jaxntp.study.sweeps.measuring import add_measures
 from jaxntp.study.sweeps.results import FAILURE, GROUPS, SCORES
-from jaxntp.training.attention import choose_execution
-from jaxntp.training.evaluation import evaluate
-from jaxntp.training.inputs import with_absolute_paths
-from jaxntp.training.mesh import build_mesh
 from jaxntp.training.run import train
-from jaxntp.training.scoring import ScoredText, score_lengths
+from jaxntp.training.run_inputs import with_absolute_paths
 
 _log = logging.getLogger(__name__)
 _GAP_TOKENS = 2**23

@@ -15,7 +15,7 @@ import pytest
 
 from jaxntp.config import DataConfig
 from jaxntp.data import load_tokenizer, open_store
-from jaxntp.data.readers.finding import absolute
+from jaxntp.data.readers.discovery import absolute
 from jaxntp.errors import UserError
 
 CARD = """---

@@ -13,8 +13,8 @@ from jaxntp.config.data import BeforeShards
 from jaxntp.data import Validation, load_tokenizer, open_corpus, reopen_corpus, text_to_score
 from jaxntp.data.documents import Cut
 from jaxntp.data.readers.sources import Text
-from jaxntp.data.scored_text import read_streams, stream_files
 from jaxntp.errors import UserError
+from jaxntp.scoring.scored_text import read_streams, stream_files
 
 END = "<|endoftext|>"
 STORIES = ["The otter found a whistle.\nIt slept well.", "The heron found a compass.", "The wren sang. " * 200]

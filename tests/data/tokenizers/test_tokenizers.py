@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from jaxntp.config import DataConfig
 from jaxntp.data import documents_to_score, load_tokenizer
 from jaxntp.data.documents import HASHES, Cut, Document
-from jaxntp.data.scored_text import document_bytes, truncated_bytes
 from jaxntp.data.tokenizers.training import tokenizer_part, train_tokenizer
 from jaxntp.errors import UserError
+from jaxntp.scoring.scored_text import document_bytes, truncated_bytes
 
 AWKWARD = ["\u2581", "\0", "\r", "\r\n", "   ", " ", "\t", "<s>", "</s>", "<unk>", "<0x41>", "\u2585", "\ufeff", " the"]
 TEXT = st.lists(st.sampled_from(AWKWARD) | st.text(max_size=6)).map("".join)

@@ -1,1 +1,0 @@
-"""`jaxntp certify`: compress a run's model, score what is decoded, and bound its risk."""

@@ -1,0 +1,24 @@
+"""`configure`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from jaxntp.api.arguments import calling
+from jaxntp.config import Config
+from jaxntp.config.checks import require
+from jaxntp.config.loading import build_config, dotted, preset_settings
+
+
+def configure(preset: epath.PathLike | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The defaults, under a preset or a YAML file, under overrides such as `{"train.steps": 200}`."""
+    require(
+        isinstance(preset, str | os.PathLike | None),
+        "The first argument is a preset or a YAML file. Give settings as configure(overrides={...}).",
+    )
+    with calling(False):
+        return build_config(preset_settings(None if preset is None else os.fspath(preset)), dotted(overrides))

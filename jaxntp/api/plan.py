@@ -1,0 +1,67 @@
+"""`plan`. A compiler for absent hardware must be set up before JAX is imported, so it gets a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import subprocess
+import sys
+from typing import Any
+
+from jaxntp.api.arguments import calling
+from jaxntp.config import Config
+from jaxntp.config.checks import require
+from jaxntp.errors import UserError, explaining_failures
+from jaxntp.hardware.compilers import overlap_collectives
+from jaxntp.preflight.plan_targets import find_target, has_compiler, keep_compilers_offline
+
+_log = logging.getLogger(__name__)
+
+
+def plan(config: Config, target: str, *, progress: bool = False) -> dict[str, Any]:
+    """What `config` needs on hardware such as `v5e-256` or `h100-8`, and whether it fits. None need be here.
+
+    Gives `{kind, fits, memory_bytes, memory_limit_bytes, advice, ...}`. `kind` is `compiled` if the target's compiler
+    is installed, and otherwise `estimate`.
+    """
+    require(isinstance(config, Config), f"config is a {type(config).__name__}. Give what jaxntp.configure returns.")
+    found = find_target(target)
+    with calling(progress):
+        if has_compiler(found):
+            _log.info("compiling the train step for %s", found.name)
+        worker = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=pickle.dumps((config, found)),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            capture_output=True,
+        )
+    if worker.returncode:
+        said = worker.stderr.decode(errors="replace")[-4000:]
+        raise RuntimeError(f"Planning ended with status {worker.returncode}:\n{said}")
+    answer = pickle.loads(worker.stdout)
+    if isinstance(answer, UserError):
+        raise answer
+    return answer
+
+
+def _work() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a compiler may print
+    config, target = pickle.load(sys.stdin.buffer)
+    with contextlib.closing(answers):
+        try:
+            with explaining_failures():
+                keep_compilers_offline()
+                overlap_collectives()
+
+                from jaxntp.preflight.plan import make_plan
+
+                pickle.dump(make_plan(config, target)._asdict(), answers)
+        except UserError as error:
+            pickle.dump(UserError(str(error)), answers)
+
+
+if __name__ == "__main__":
+    _work()

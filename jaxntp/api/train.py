@@ -1,0 +1,73 @@
+"""`train`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import optax
+from etils import epath
+
+from jaxntp import hosts
+from jaxntp.api.arguments import calling
+from jaxntp.api.runs import Run, open_run
+from jaxntp.certificates.own_weights import for_summary
+from jaxntp.config import Config
+from jaxntp.config.checks import require
+from jaxntp.runs.folder import RunFolder
+from jaxntp.study.report import write_after
+from jaxntp.training import run as training
+
+_LESS_MEMORY = "Lower train.microbatch_size, set model.remat=true or raise mesh.fsdp; `jaxntp plan` shows what fits."
+
+
+def train(
+    config: Config,
+    out: epath.PathLike,
+    *,
+    documents: Iterable[str] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    callbacks: Iterable[Callable[[dict[str, Any]], object]] = (),
+    progress: bool = False,
+) -> Run:
+    """Train `config` in the folder `out`. The same call again resumes. On many hosts, each makes the call.
+
+    `documents` stand in for `data.train`, and the run keeps their tokens. `optimizer` stands in for the config's, with
+    its schedule, clipping and weight decay. Each callback is given each row of `metrics.jsonl`; if one returns True or
+    raises, the run is saved at that step and stops. Ctrl-C and SIGTERM save too, and then raise `KeyboardInterrupt`.
+    """
+    require(isinstance(config, Config), f"config is a {type(config).__name__}. Give what jaxntp.configure returns.")
+    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    require(all(map(callable, callbacks)), "Each callback must be a function of one row of metrics.")
+    failures: list[Exception] = []
+
+    def stop_after(row: dict[str, Any]) -> bool:
+        try:
+            return any(map(_is_true, [callback(row) for callback in callbacks]))
+        except Exception as error:
+            failures.append(error)
+            return True
+
+    with calling(progress, _LESS_MEMORY):
+        outcome = training.train(
+            config,
+            out,
+            documents=documents,
+            optimizer=optimizer,
+            certify=for_summary,
+            stop_after=stop_after if callbacks else None,
+        )
+        if outcome.summary is not None:
+            # One host cannot run a model that lies on several.
+            sample = outcome.model.sample(tokens=96) if jax.process_count() == 1 else None
+            hosts.on_first(lambda: write_after(RunFolder.at(out), sample, outcome.model))
+    outcome.pass_signal_on()
+    if failures:
+        raise failures[0]
+    return open_run(out)
+
+
+def _is_true(answer: object) -> bool:
+    """NumPy's True counts. What a logger's `write` or a plot happens to return does not."""
+    return getattr(answer, "dtype", type(answer)) == bool and bool(answer)  # noqa: E721

@@ -1,0 +1,1 @@
+"""Proved intervals for a model's loss: `jaxntp certify` and `jaxntp compare`."""

@@ -1,0 +1,98 @@
+"""The folder that `certify` writes in a run, to be handed to readers. It holds no document and no tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from etils import epath
+
+from jaxntp import data
+from jaxntp.certificates import protocols
+from jaxntp.config import Config
+from jaxntp.data import TOKENS_FOLDER
+from jaxntp.runs import compressed
+from jaxntp.runs.folder import RunFolder, write_whole
+
+if TYPE_CHECKING:
+    from jaxntp.certificates.scorer import Scores
+
+FORMAT_VERSION = 3
+FOLDER = "certificate"
+REPORT = "certificate.json"
+SUMS = "SHA256SUMS"
+"""Written last, as `sha256sum` would."""
+SCORES = "scores.bin"
+"""Each counted test document's nats and errors under the run's own weights, as little-endian float64."""
+TERMS = "terms.bin"
+"""Likewise each one's number of tokens, and any further sums that its interval needs."""
+_FILES = (compressed.NAME, REPORT, "config.yaml", "data.json")
+_UNFINISHED = re.compile(r"\..+\.[0-9a-f]{32}(\.partial)?")
+
+
+def find(folder: RunFolder) -> RunFolder | None:
+    """The bundle that `folder` is, or holds."""
+    for path in (folder.path, folder.path / FOLDER):
+        if (path / SUMS).exists():
+            return RunFolder(path)
+    return None
+
+
+def write(
+    run: RunFolder, config: Config, corpus: data.Corpus, weights: bytes, scores: Scores | None, report: dict[str, Any]
+) -> None:
+    bundle = RunFolder(run.path / FOLDER)
+    bundle.path.mkdir(exist_ok=True)
+    (bundle.path / SUMS).unlink(missing_ok=True)
+    _remove_leftovers(bundle.path)
+    corpus.tokenizer.save(bundle.path)
+    bundle.write_json("data.json", corpus.record())
+    sources = {key: getattr(corpus.config, key) for key in ("train", "test", "mixture")}
+    bundle.write_config(dataclasses.replace(config, data=dataclasses.replace(config.data, **sources)))
+    write_whole(bundle.path / ".gitattributes", b"* -text\n")  # or git on Windows would change the line ends
+    write_whole(bundle.path / compressed.NAME, weights)
+    table = np.column_stack([scores.tokens, scores.sums]).astype("<f8") if scores else np.empty((0, 0))
+    in_scores = np.s_[1 : 2 + len(report["protocol"]["tops"])]
+    write_whole(bundle.path / SCORES, table[:, in_scores].tobytes())
+    write_whole(bundle.path / TERMS, np.delete(table, in_scores, axis=1).tobytes())
+    bundle.write_json(REPORT, report)
+    write_whole(bundle.path / SUMS, b"".join(_sums(bundle.path)))
+
+
+def _remove_leftovers(folder: epath.Path) -> None:
+    """The tokens that an earlier release put here, and the unfinished files of a `certify` that was killed."""
+    for entry in folder.iterdir():
+        if entry.name == TOKENS_FOLDER:
+            entry.rmtree()
+        elif _UNFINISHED.fullmatch(entry.name):
+            entry.unlink(missing_ok=True)
+
+
+def changed_files(bundle: RunFolder) -> list[str]:
+    """Those that differ from their recorded hashes, are missing or are new."""
+    recorded, found = (bundle.path / SUMS).read_bytes().splitlines(keepends=True), list(_sums(bundle.path))
+    names = {line[66:].decode(errors="replace").strip() or SUMS for line in set(recorded) ^ set(found)}
+    names |= {name for name in _FILES if not (bundle.path / name).exists()}
+    return sorted(names) or [SUMS] * (recorded != found)
+
+
+def read_report(bundle: RunFolder) -> dict[str, Any]:
+    """In today's format, whichever it was written in."""
+    report = bundle.read_versioned(REPORT, FORMAT_VERSION)
+    if report["format_version"] == 1:
+        report.setdefault("protocol", protocols.FIRST.record())
+    return report | {"format_version": FORMAT_VERSION}
+
+
+def _sums(folder: epath.Path) -> Iterator[bytes]:
+    """No glob, which would take brackets in the folder's own name for a pattern."""
+    tokens, named = folder / TOKENS_FOLDER, ("tokenizer", SCORES, TERMS)
+    files = [file for file in folder.iterdir() if file.name in _FILES or file.name.startswith(named)]
+    for file in sorted([*files, *(tokens.iterdir() if tokens.is_dir() else ())]):
+        if not file.name.startswith("."):
+            name = file.relative_to(folder).as_posix()
+            yield f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {name}\n".encode()

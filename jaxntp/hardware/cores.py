@@ -1,0 +1,49 @@
+"""Set this process up for a CPU's cores. For commands only: a library must not change its caller's process."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import math
+import os
+
+import jax
+
+from jaxntp.config import Config, MeshConfig
+from jaxntp.hardware.heap import keep_freed_memory
+from jaxntp.machine import cores
+from jaxntp.model.decoder import count_params
+
+_MOST_DEVICES = 8
+_MOST_PARAMETERS = 10**8
+"""Over all devices, each of which holds a copy of the training state: 2 GB."""
+
+
+def use_cores(*configs: Config) -> None:
+    """Must come before anything that touches a device. It changes nothing on an accelerator or on many hosts.
+
+    XLA cannot spread small operations over cores, so each core becomes a device with rows of its own.
+    """
+    if not _only_cpus() or jax.distributed.is_initialized() or jax._src.xla_bridge.backends_are_initialized():
+        return
+    if cores() <= _MOST_DEVICES:  # more threads would queue for `malloc`'s one arena
+        keep_freed_memory()
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device" in os.environ.get("XLA_FLAGS", "")
+    if not chosen:
+        jax.config.update("jax_num_cpu_devices", cpu_devices(configs, cores()))
+
+
+def cpu_devices(configs: tuple[Config, ...], available: int) -> int:
+    """The most that can share the rows of every config. A config with a mesh of its own, or a start, gets one."""
+    if any(config.mesh != MeshConfig() or config.train.init_from for config in configs):
+        return 1
+    rows = math.gcd(*(config.train.microbatch_size or config.train.batch_size for config in configs))
+    copies = _MOST_PARAMETERS // max(count_params(config.model.resolved(config.data.seq_len)) for config in configs)
+    return max(count for count in range(1, max(1, min(available, copies, _MOST_DEVICES)) + 1) if rows % count == 0)
+
+
+def _only_cpus() -> bool:
+    """Without starting JAX's back ends, after which it is too late."""
+    if platforms := jax.config.values["jax_platforms"]:
+        return platforms == "cpu"
+    return not (importlib.metadata.entry_points(group="jax_plugins") or importlib.util.find_spec("libtpu"))

@@ -1,0 +1,1 @@
+"""Loading and exporting models in Hugging Face's format."""

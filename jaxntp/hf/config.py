@@ -1,0 +1,214 @@
+"""A `ModelConfig` as Hugging Face's config.json, and back. A setting that would change the logits is refused."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from jaxntp.config import ModelConfig
+from jaxntp.config.checks import require
+from jaxntp.config.model import spelled
+from jaxntp.hf.config_values import Settings, positive, require_among, rope_fields, rope_settings, typed
+
+
+class _Family(NamedTuple):
+    block: Literal["llama", "gpt2"]
+    """The row that has its features."""
+    classes: tuple[str, str]
+    """transformers' model with its head, and without."""
+    keys: dict[str, str]
+    """Their key for each of ours."""
+    fixed: dict[str, tuple[Any, ...]]
+    """The values of a key for which our block computes the same. The first is the default, and is what we write."""
+    defaults: Settings
+    """What transformers assumes of a key that is absent."""
+    features: Settings = {}  # noqa: RUF012 (never changed)
+    """Where it differs from the row."""
+    converted: tuple[str, ...] = ()
+    """More of our keys that it can give any value."""
+
+
+_LLAMA_KEYS = {
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "width": "hidden_size",
+    "vocab_size": "vocab_size",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "mlp_width": "intermediate_size",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "max_positions": "max_position_embeddings",
+}
+_GPT2_KEYS = {
+    "layers": "n_layer",
+    "heads": "n_head",
+    "width": "n_embd",
+    "vocab_size": "vocab_size",
+    "mlp_width": "n_inner",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "layer_norm_epsilon",
+    "max_positions": "n_positions",
+}
+_SWIGLU = {"hidden_act": ("silu", "swish")}
+_LLAMA_DEFAULTS = {"head_dim": None, "tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0}
+_QWEN_DEFAULTS = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_FAMILIES = {
+    "llama": _Family(
+        "llama",
+        ("LlamaForCausalLM", "LlamaModel"),
+        _LLAMA_KEYS,
+        _SWIGLU | {"mlp_bias": (False,)},
+        _LLAMA_DEFAULTS | {"num_key_value_heads": None, "max_position_embeddings": 2048},
+    ),
+    "mistral": _Family(
+        "llama",
+        ("MistralForCausalLM", "MistralModel"),
+        _LLAMA_KEYS,
+        _SWIGLU,
+        _LLAMA_DEFAULTS | {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    ),
+    "qwen2": _Family(
+        "llama",
+        ("Qwen2ForCausalLM", "Qwen2Model"),
+        _LLAMA_KEYS,
+        _SWIGLU,
+        _LLAMA_DEFAULTS | _QWEN_DEFAULTS,
+    ),
+    "qwen3": _Family(
+        "llama",
+        ("Qwen3ForCausalLM", "Qwen3Model"),
+        _LLAMA_KEYS,
+        _SWIGLU,
+        _LLAMA_DEFAULTS | _QWEN_DEFAULTS | {"head_dim": 128},
+        {"qk_norm": True},
+    ),
+    "gpt_neox": _Family(
+        "gpt2",
+        ("GPTNeoXForCausalLM", "GPTNeoXModel"),
+        {ours: theirs for ours, theirs in _LLAMA_KEYS.items() if ours not in ("kv_heads", "head_dim")}
+        | {"norm_eps": "layer_norm_eps", "parallel_residual": "use_parallel_residual"},
+        {},
+        {"tie_word_embeddings": False, "layer_norm_eps": 1e-5, "max_position_embeddings": 2048, "hidden_act": "gelu"}
+        | {"use_parallel_residual": True, "attention_bias": True, "rotary_emb_base": 10_000.0, "rotary_pct": 0.25},
+        {"positions": "rotary", "activation": "gelu_exact"},
+        ("rope_share", "output_bias"),
+    ),
+    "gpt2": _Family(
+        "gpt2",
+        ("GPT2LMHeadModel", "GPT2Model"),
+        _GPT2_KEYS,
+        {
+            "activation_function": _TANH_GELUS,
+            "scale_attn_weights": (True,),
+            "scale_attn_by_inverse_layer_idx": (False,),
+            "add_cross_attention": (False,),
+        },
+        {"n_inner": None, "tie_word_embeddings": True, "layer_norm_epsilon": 1e-5, "n_positions": 1024},
+    ),
+}
+_FIXED_IN_ALL = {"quantization_config": (None,), "is_causal": (True,)}
+_WRITTEN = ("llama", "gpt2", "qwen3", "gpt_neox")
+_CONVERTED = (
+    *("kv_heads", "head_dim", "qkv_bias"),
+    *("rope_base", "rope_stretch", "rope_kept_wavelength", "rope_stretched_wavelength"),
+)
+"""Beside a family's own keys, those that an export can give any value, or checks itself."""
+
+
+def model_type(config: ModelConfig) -> str:
+    """The family that computes what this model does, whichever block it is named after."""
+
+    def lacking(kind: str) -> Settings:
+        family = _FAMILIES[kind]
+        theirs = type(config)(block=family.block, **family.features).architecture
+        if kind == "gpt_neox" and config.features.activation == "gelu":
+            theirs["activation"] = "gelu"
+        fixed = [key for key in theirs if key not in (*family.keys, *family.converted, *_CONVERTED)]
+        return {f"model.{key}": theirs[key] for key in fixed if config.architecture[key] != theirs[key]}
+
+    nearest = min(_WRITTEN, key=lambda kind: len(lacking(kind)))
+    require(
+        not lacking(nearest),
+        f"transformers has no architecture for the `{config.description}` block. The nearest is its {nearest}. "
+        f"To export, train with {' '.join(spelled(lacking(nearest)))}.",
+    )
+    return nearest
+
+
+def to_settings(config: ModelConfig, context: int) -> Settings:
+    """The config.json of a model that was trained on rows of `context` tokens."""
+    kind = model_type(config)
+    family = _FAMILIES[kind]
+    require(
+        config.width % config.heads == 0
+        and ("head_dim" in family.keys or config.key_width * config.heads == config.width),
+        f"transformers' {kind} cannot have {config.heads} heads of {config.key_width} in a width of "
+        f"{config.width}. Train without model.head_dim to export.",
+    )
+    config = config.resolved(context)
+    settings: Settings = {"architectures": [family.classes[0]], "model_type": kind}
+    settings |= {theirs: config.architecture[ours] for ours, theirs in family.keys.items()}
+    settings |= {key: allowed[0] for key, allowed in family.fixed.items()}
+    settings |= {"dtype": "float32", "torch_dtype": "float32"}
+    if kind == "gpt2":
+        return settings | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    settings |= {"max_position_embeddings": context, **rope_settings(config, partial=kind == "gpt_neox")}
+    if kind == "gpt_neox":
+        activation = _TANH_GELUS[0] if config.features.activation == "gelu" else "gelu"
+        return settings | {"attention_bias": True, "hidden_act": activation}
+    # Not Qwen2, which has these biases alone: AutoTokenizer would put Qwen's rules in place of the tokenizer's own.
+    return settings | {"attention_bias": config.features.qkv_bias}
+
+
+def from_settings(settings: Settings) -> tuple[ModelConfig, int]:
+    """The model, and the most tokens that it reads at once.
+
+    Up to the length of a sliding window, windowed attention is full attention; `max_positions` is then that length.
+    """
+    kind = settings.get("model_type")
+    require_among("model_type", kind, tuple(_FAMILIES))
+    family = _FAMILIES[str(kind)]
+    for name in typed(settings, "architectures", list):
+        require_among("architectures", name, family.classes)
+    require(
+        "AutoModelForCausalLM" not in typed(settings, "auto_map", dict),
+        "auto_map names the model's own code, which jaxntp does not run. Use a model that transformers implements.",
+    )
+    for key, allowed in (_FIXED_IN_ALL | family.fixed).items():
+        require_among(key, settings.get(key, allowed[0]), allowed)
+
+    settings = family.defaults | settings
+    fields = {ours: _field(settings, theirs, family) for ours, theirs in family.keys.items()}
+    context = fields["max_positions"]
+    if kind != "gpt2":
+        window = _sliding_window(settings)
+        context = min(context, window or context)
+        bias = kind == "qwen2" or (kind != "mistral" and bool(settings.get("attention_bias")))
+        fields |= {"max_positions": window, "qkv_bias": bias, **rope_fields(settings, partial=kind == "gpt_neox")}
+    if kind == "gpt_neox":
+        require_among("hidden_act", settings["hidden_act"], ("gelu", *_TANH_GELUS))
+        fields |= {"output_bias": bias, "activation": "gelu_exact" if settings["hidden_act"] == "gelu" else "gelu"}
+    return ModelConfig(block=family.block, **family.features | fields).resolved(context), context
+
+
+def _field(settings: Settings, key: str, family: _Family) -> Any:
+    if key in ("tie_word_embeddings", "use_parallel_residual"):
+        return bool(settings[key])
+    if settings.get(key) is None and key in ("head_dim", "num_key_value_heads", "n_inner"):
+        return None
+    return positive(settings, key, whole=key != family.keys["norm_eps"])
+
+
+def _sliding_window(settings: Settings) -> int | None:
+    in_effect = settings["model_type"] == "mistral"
+    if settings["model_type"] in ("qwen2", "qwen3") and settings.get("use_sliding_window"):
+        layer_types = typed(settings, "layer_types", list)
+        late_layers = typed(settings, "max_window_layers", int) < settings["num_hidden_layers"]
+        in_effect = "sliding_attention" in layer_types if layer_types else late_layers
+    return positive(settings, "sliding_window") if in_effect and settings["sliding_window"] is not None else None

@@ -1,0 +1,162 @@
+"""The headline against sources whose true loss is known, through the real reader, split and interval.
+
+A table of counts stands in for the trained model. It is fitted to the training split, so it can memorize, and its
+expected loss can be computed from the source's own probabilities.
+"""
+
+import collections
+import json
+import math
+import types
+
+import numpy as np
+import pytest
+from scipy import special
+
+from jaxntp import data
+from jaxntp.analysis.causality import Audit
+from jaxntp.certificates import headline, own_weights, protocols, scorer
+from jaxntp.config.loading import load_config
+
+LETTERS = np.frombuffer(b"abcdefghijklmnop", np.uint8).astype(int)
+BEGIN, END, VOCABULARY = 256, 257, 258
+CHAIN = np.random.default_rng(0).dirichlet(np.full(len(LETTERS), 3.0), len(LETTERS))
+LENGTH, SEEDS = 300, 10
+_MEMORIZED = 8
+"""The memorizing model knows what followed each run of this many tokens in training."""
+
+
+def walks(rng, count, length=LENGTH):
+    states = np.empty((count, length), int)
+    states[:, 0] = rng.integers(len(LETTERS), size=count)
+    draws = rng.random((length, count, 1))
+    for step in range(1, length):
+        states[:, step] = (draws[step] > CHAIN.cumsum(1)[states[:, step - 1], :-1]).sum(1)
+    return ["".join(map(chr, row)) for row in LETTERS[states]]
+
+
+class Model:
+    """Stands for a model and its scorer: a bigram table, which gives way to any continuation that it has memorized.
+
+    A chance match of 8 letters in a new document is rare enough to move the true loss by under 0.001.
+    """
+
+    protocol = protocols.CURRENT
+
+    def __init__(self, corpus, *, sharpness=1, memorizes=True):
+        self.tokenizer, self.params, self.memory = corpus.tokenizer, None, {}
+        counts = np.full((VOCABULARY, VOCABULARY), 0.01)
+        for ids in map(corpus.train.__getitem__, range(len(corpus.train))):
+            np.add.at(counts, (ids[:-1], ids[1:]), 1)
+            self.memory |= dict(zip(self._contexts(ids), ids[_MEMORIZED:].tolist(), strict=True)) if memorizes else {}
+        self.log_table = special.log_softmax(sharpness * np.log(counts), axis=1)
+
+    @staticmethod
+    def _contexts(ids):
+        return [ids[end - _MEMORIZED : end].tobytes() for end in range(_MEMORIZED, len(ids))]
+
+    def audit(self, params):
+        return Audit(None, 1, 0, 1)
+
+    def scores(self, params, block, progress, terms):
+        entropies, parts = special.entr(np.exp(self.log_table)).sum(1), []
+        for index in range(len(block)):
+            ids = block[index]
+            log_p = self.log_table[ids[:-1], ids[1:]]
+            for place, context in enumerate(self._contexts(ids), _MEMORIZED - 1):
+                if context in self.memory:
+                    log_p[place] = np.log(0.9 * (self.memory[context] == ids[place + 1]) + 0.1 * np.exp(log_p[place]))
+            ones = np.ones(len(log_p))
+            parts.append((scorer.Readings(log_p, ones, entropies[ids[:-1]], ones, ones), np.full(len(log_p), index)))
+        return scorer.by_document(parts, block, self.protocol, terms)
+
+    def loss_after_each_letter(self):
+        return -(CHAIN * self.log_table[np.ix_(LETTERS, LETTERS)]).sum(1)
+
+    def loss_on_a_new_document(self):
+        at = [np.linalg.matrix_power(CHAIN, step).mean(0) for step in range(LENGTH)]
+        inner = np.sum(at[:-1], 0) @ self.loss_after_each_letter()
+        return (inner - at[0] @ self.log_table[BEGIN, LETTERS] - at[-1] @ self.log_table[LETTERS, END]) / (LENGTH + 1)
+
+
+@pytest.fixture
+def certify(tmp_path):
+    """Write the text, split it by default, fit a model to the training part, and give its headline."""
+
+    def run(text, *settings, **model):
+        file = tmp_path / f"{len(list(tmp_path.iterdir()))}.{'txt' if isinstance(text, str) else 'jsonl'}"
+        file.write_text(text if isinstance(text, str) else "".join(json.dumps({"text": each}) + "\n" for each in text))
+        config = load_config(None, [f"data.train={file}", "data.tokenizer=bytes", "data.test_share=0.4", *settings])
+        corpus = data.open_corpus(config.data, vocab_size=VOCABULARY)
+        fitted, held_out = Model(corpus, **model), own_weights.of_run(Model.protocol, config, corpus, {})
+        scores, declared = own_weights.measure(fitted, fitted, held_out, own_weights.Settings())
+        options = {"vocab_size": VOCABULARY, "delta": 0.05}
+        report = own_weights.certificates(Model.protocol, scores, held_out.standing, declared, **options)
+        found = headline.of(report | {"delta": 0.05, "near_copies": held_out.near_copies})
+        return types.SimpleNamespace(**found, model=fitted, corpus=corpus, bounds=report["bounds"])
+
+    return run
+
+
+def snapshots(rng, pages=100):
+    """Each page up to 6 times, with one letter changed."""
+    edits = ((page, rng.integers(LENGTH)) for page in walks(rng, pages) for _ in range(rng.integers(2, 7)))
+    return [page[:place] + chr(rng.choice(LETTERS)) + page[place + 1 :] for page, place in edits]
+
+
+SOURCES = {
+    "independent documents": lambda rng: walks(rng, 100),
+    "snapshots": snapshots,
+    "heavy repeats": lambda rng: [text for rank, text in enumerate(walks(rng, 100), 1) for _ in range(-(-200 // rank))],
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_interval_holds_the_true_loss_on_a_document_unlike_any_in_training(certify, source):
+    for rng in map(np.random.default_rng, range(SEEDS)):
+        found = certify(SOURCES[source](rng))
+        assert found.target == "fresh_documents" and 20 <= found.documents <= 60
+        assert found.lower <= found.model.loss_on_a_new_document() <= found.upper < found.lower + 1
+        assert found.lower <= found.measured <= found.upper
+    assert "each cluster of near-copies counted once" in found.statement and "unlike any in training" in found.statement
+
+
+def test_snapshots_split_by_document_flatter_the_model_so_nothing_is_claimed_for_new_documents(certify):
+    found = certify(snapshots(np.random.default_rng(0)), "data.split=document")
+    assert found.upper < found.model.loss_on_a_new_document() - 1
+    assert found.target == "held_out_contexts" and "nothing of documents unlike" in found.statement
+
+
+def test_a_corpus_that_is_one_cluster_gets_an_interval_for_its_own_contexts_alone(certify):
+    rng = np.random.default_rng(0)
+    page = walks(rng, 1)[0]
+    found = certify([f"{page} {number}" for number in range(200)])
+    assert found.target == "held_out_contexts" and found.lower <= found.measured <= found.upper
+    assert "near-copies on both sides" in found.statement and "new document" not in found.statement
+
+
+def test_on_one_markov_chain_in_one_file_the_interval_holds_the_expected_loss_after_the_held_out_contexts(certify):
+    margins = []
+    for rng in map(np.random.default_rng, range(SEEDS)):
+        found = certify(walks(rng, 1, 12_000)[0], memorizes=False)
+        pieces, after_letter = map(found.corpus.test.__getitem__, range(found.documents)), np.zeros(VOCABULARY)
+        after_letter[LETTERS], table = found.model.loss_after_each_letter(), found.model.log_table
+        # The pieces have a fixed length, so their ends are no surprise. A piece's first letter is one of its 257
+        # tokens, and is taken at its actual loss, which moves the truth by under 0.001.
+        expected = np.hstack([[-table[BEGIN, x[1]], *after_letter[x[1:-2]], -table[x[-2], END]] for x in pieces])
+        assert found.target == "held_out_contexts" and len(expected) == found.bounds[0]["samples"] > 4000
+        assert found.lower <= expected.mean() <= found.upper < found.lower + 0.12
+        margins.append(abs(expected.mean() - found.measured) / (found.upper - found.measured))
+    assert max(margins) > 0.2, "an interval a fifth as wide would have missed"
+
+
+def test_an_overfitted_model_gets_no_upper_end_below_its_true_loss(certify):
+    outcomes = collections.Counter()
+    for rng, sharpness in zip(map(np.random.default_rng, range(SEEDS)), np.linspace(4, 13, SEEDS), strict=True):
+        found = certify(walks(rng, 100), sharpness=sharpness)
+        true = found.model.loss_on_a_new_document()
+        assert found.lower <= min(true, found.measured) and max(true, found.measured) <= (found.upper or math.inf)
+        assert (found.upper is None) == ("No upper end is given" in found.statement)
+        outcomes["upper end given"] += found.upper is not None
+        outcomes["the capped bound would have missed"] += found.bounds[0]["value"] < true
+    assert min(outcomes.values()) >= 2, outcomes
