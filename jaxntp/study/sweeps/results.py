@@ -58,7 +58,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """Each part of a mixture has its own keys, so that a weight can be swept."""
         flat = self.config.flat()
-        del flat["data.validation"]
+        del flat["data.validation"], flat["train.long_warmup"]
         parts = flat.pop("data.mixture").items()
         return flat | {f"data.mixture.{name}.{key}": value for name, part in parts for key, value in part.items()}
 
