@@ -143,7 +143,7 @@ def test_an_argument_out_of_range_is_refused_by_name(wrong):
 
 
 def test_the_docstrings_examples_run():
-    result = doctest.testmod(audit)
+    result = doctest.testmod(causality)
     assert result.attempted and not result.failed
 
 
