@@ -10,7 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from jaxntp.config.loading import load_config
 from jaxntp.hardware.memory import choose_microbatch
-from jaxntp.hardware.mesh import abstract_mesh
+from jaxntp.hardware.mesh import abstract_mesh, build_mesh
 from jaxntp.kernels.candidates import candidates
 from jaxntp.kernels.forward_backward import Shape
 from jaxntp.model.execution import Execution
@@ -23,17 +23,8 @@ CALLS = {
     "splash": ("tpu_custom_call", "splash_mha_fwd", "splash_mha_dkv"),
     "triton": ("triton", "forward_kernel", "key_kernel"),
     "mosaic": ("mosaic_gpu", "forward_kernel", "key_kernel"),
-    "cudnn": ("cudnn", "fmhaScaleBiasSoftmax(", "fmhaScaleBiasSoftmaxBackward("),
-    "cudnn_packed": ("cudnn", "fmhaSoftmax(", "fmhaSoftmaxBackward("),
 }
 """By back end: a word in the target of its calls, and what names its forward and its backward kernel."""
-
-
-@pytest.fixture(autouse=True)
-def _cudnn_on_hopper(monkeypatch):
-    """JAX asks this machine for its cuDNN and its GPU before it traces a call."""
-    monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr(fused, "check_compute_capability", lambda least: float(least) <= 9)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +46,7 @@ def test_the_step_lowers_with_every_kernel_that_would_race(target, preset, dtype
     mesh = AbstractMesh(layout.axis_sizes, layout.axis_names, layout.axis_types, abstract_device=described)
     device = SimpleNamespace(platform="tpu" if on_tpu else "gpu", device_kind=target.device_kind, compute_capability=9)
     shape = Shape(1, length, model.heads, model.key_heads, model.key_width, model.value_width, dtype)
-    kernels = [name for name in candidates("auto", shape, device)[0] if name != "blocked"]
+    kernels = [name for name in candidates("auto", shape, device)[0] if ":" in name]
     assert len(kernels) >= 2
     if preset != "llama-1b":  # one preset is enough for the tile sizes
         kernels = {name.partition(":")[0]: name for name in reversed(kernels)}.values()
@@ -69,5 +60,19 @@ def test_the_step_lowers_with_every_kernel_that_would_race(target, preset, dtype
         call, forward, backward = CALLS[kernel.partition(":")[0]]
         calls = "\n".join(re.findall(rf"custom_call @[^(]*{call}.*", text))
         assert forward in calls and backward in calls
-        if kernel in ("cudnn", "cudnn_packed"):
-            assert (f"x1x{length}x{length}x" in text) == (kernel == "cudnn"), "only one of them has a dense mask"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "call"),
+    [("cudnn", "bfloat16", "fmhaScaleBiasSoftmax"), ("cudnn_packed", "float16", "fmhaSoftmax")],
+)
+def test_the_step_lowers_with_cudnn_and_the_packed_layout_has_no_dense_mask(monkeypatch, kernel, dtype, call):
+    """JAX lowers cuDNN only on a mesh of real devices, and first asks this machine for its cuDNN and its GPU."""
+    monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(fused, "check_compute_capability", lambda least: float(least) <= 9)
+    config = load_config("minintp-7", ["mesh.fsdp=2", f"model.dtype={dtype}"]).resolved(2**30)
+    execution = Execution(kernel, jnp.dtype(dtype), build_mesh(config.mesh, config.model))
+    traced = trace_step(config, execution, microbatch=8, rows=2**30, memory=find_target("h100-4").memory)
+    text, length = traced.lower(lowering_platforms=("cuda",)).as_text(), config.data.seq_len
+    assert f"@__cudnn${call}(" in text and f"@__cudnn${call}Backward(" in text
+    assert (f"x1x{length}x{length}x" in text) == (kernel == "cudnn")
