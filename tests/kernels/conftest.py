@@ -89,7 +89,9 @@ def _packed_layout(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale
     """What cuDNN does with ragged offsets, after JAX's own checks and its conversion of them to places in memory."""
     assert mask_type == fused.MaskType.PADDING_CAUSAL
     given = q_seqlen, kv_seqlen, q_offsets, kv_offsets
-    fused.check_layout(q, k, v, None, *given, None, None, fused.AttentionLayout.BTNH)
+    fused.check_layout(
+        *(x.astype(jnp.float16) for x in (q, k, v)), None, *given, None, None, fused.AttentionLayout.BTNH
+    )
     assert q_offsets.shape[1] == q_seqlen.shape[1] + 1
     converted = [x.ravel()[: q_seqlen.size] for x in fused._fix_seqlen_offsets(*given, q, k)]
 
