@@ -21,7 +21,7 @@ from jaxntp.config.constraints import ConstraintsConfig
 from jaxntp.hardware.attention import training_execution
 from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.training.constraints import constrain
-from jaxntp.training.step import abstract_state, init_state
+from jaxntp.training.from_config import abstract_state, init_state
 from jaxntp.training.tracking import track
 
 

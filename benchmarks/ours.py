@@ -24,7 +24,7 @@ from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.hf.config import to_settings
 from jaxntp.hf.weights import to_tensors
 from jaxntp.kernels import choose_attention, flash_attention
-from jaxntp.training.step import init_state, make_step
+from jaxntp.training.from_config import init_state, make_step
 
 
 def device() -> dict[str, str]:

@@ -21,8 +21,8 @@ from jaxntp.hardware.memory import choose_microbatch
 from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.model.decoder import Params, param_shapes
 from jaxntp.scoring.evaluation import evaluate
+from jaxntp.training.from_config import init_state, make_step
 from jaxntp.training.run_inputs import new_inputs
-from jaxntp.training.step import init_state, make_step
 
 Settings = dict[str, Any]
 """Dotted config keys."""

@@ -23,7 +23,7 @@ from jaxntp.model.decoder import Params
 from jaxntp.model.execution import Execution
 from jaxntp.model.matmul import product
 from jaxntp.runs.compressed import LARGEST_LEVEL, Quantized, Tensor, from_stacks, to_stacks
-from jaxntp.training.step import loss_and_gradient
+from jaxntp.training.from_config import loss_and_gradient
 
 WIDEST_SHARE = 4
 """Factors have room for a quarter of a matrix's rank. Smaller ranks leave columns at zero, so all share one program."""

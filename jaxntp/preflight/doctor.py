@@ -32,8 +32,8 @@ from jaxntp.kernels.race import race
 from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
 from jaxntp.preflight import installation
+from jaxntp.training.from_config import init_state, make_step
 from jaxntp.training.loop import run_steps
-from jaxntp.training.step import init_state, make_step
 
 _log = logging.getLogger(__name__)
 _ROWS = 2**30

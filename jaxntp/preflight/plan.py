@@ -20,7 +20,7 @@ from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
 from jaxntp.preflight.plan_compiler import compile_step, described_devices, trace_step
 from jaxntp.preflight.plan_targets import Target, has_compiler
-from jaxntp.training.step import abstract_state
+from jaxntp.training.from_config import abstract_state
 
 _ROWS = 2**30
 """Stands in for the corpus's size, which reaches the step only as constants in the schedule and the tracked norms."""

@@ -14,7 +14,7 @@ from jaxntp.config import Config
 from jaxntp.errors import UserError
 from jaxntp.model.execution import Execution
 from jaxntp.preflight.plan_targets import Target
-from jaxntp.training.step import abstract_state, make_step
+from jaxntp.training.from_config import abstract_state, make_step
 
 # An H100 SXM's limits, as XLA's GpuTargetConfigProto. The compiler asks a GPU for them when it has one.
 _H100 = """

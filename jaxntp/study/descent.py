@@ -21,7 +21,7 @@ from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConf
 from jaxntp.hardware.mesh import build_mesh, replicated
 from jaxntp.model.decoder import Params, logits
 from jaxntp.model.execution import Execution
-from jaxntp.training.step import init_state, make_step
+from jaxntp.training.from_config import init_state, make_step
 
 logger = logging.getLogger(__name__)
 

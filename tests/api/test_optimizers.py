@@ -7,8 +7,8 @@ import pytest
 import jaxntp
 from jaxntp.hardware.mesh import build_mesh
 from jaxntp.runs import checkpoints
+from jaxntp.training.from_config import abstract_state
 from jaxntp.training.optimizer_record import describe_optimizer
-from jaxntp.training.step import abstract_state
 
 
 def unusual(rate=0.01):

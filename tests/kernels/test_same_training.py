@@ -13,7 +13,7 @@ from jaxntp.config.constraints import ConstraintsConfig
 from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.kernels import implementations
 from jaxntp.model.execution import Execution
-from jaxntp.training.step import init_state, make_step
+from jaxntp.training.from_config import init_state, make_step
 
 MODEL = ModelConfig(layers=2, heads=4, kv_heads=2, width=32, vocab_size=64, mlp_width=48)
 SEGMENTS = [[160], [3, 140], [], [10] * 16]

@@ -14,7 +14,7 @@ from jaxntp.errors import UserError
 from jaxntp.model import decoder, sampling
 from jaxntp.model.cost import attention_flops_per_token, flops_per_token
 from jaxntp.model.execution import Execution
-from jaxntp.model.loss import forward
+from jaxntp.model.inference import forward
 from jaxntp.model.weight_norms import head_norm, layer_weight_norms
 
 SHAPE = {"layers": 2, "heads": 2, "kv_heads": 1, "width": 8, "vocab_size": 13, "mlp_width": 12}

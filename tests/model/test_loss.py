@@ -13,8 +13,8 @@ from jaxntp.hardware.mesh import build_mesh
 from jaxntp.model import decoder
 from jaxntp.model.execution import Execution
 from jaxntp.model.head_gradient import add_rows, close_head, open_head
-from jaxntp.model.loss import token_losses
-from jaxntp.training.step import loss_and_gradient
+from jaxntp.model.inference import token_losses
+from jaxntp.training.from_config import loss_and_gradient
 
 
 class AsOnGpu(Execution):

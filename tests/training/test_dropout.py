@@ -10,8 +10,8 @@ from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.model import decoder
 from jaxntp.model.execution import Execution
-from jaxntp.model.loss import token_losses
-from jaxntp.training.step import init_state, make_step
+from jaxntp.model.inference import token_losses
+from jaxntp.training.from_config import init_state, make_step
 
 MODEL = ModelConfig("modern", layers=2, heads=2, width=16, vocab_size=20, mlp_width=16, dropout=0.25)
 CONFIG = Config(

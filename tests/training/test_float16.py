@@ -21,9 +21,9 @@ from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.model.execution import Execution
 from jaxntp.runs.metrics import read_metrics
 from jaxntp.training import loss_scaling
+from jaxntp.training.from_config import init_state, loss_and_gradient, make_step
 from jaxntp.training.loop import run_steps
 from jaxntp.training.run import train
-from jaxntp.training.step import init_state, loss_and_gradient, make_step
 
 MODEL = ModelConfig(block="modern", layers=2, heads=4, width=32, vocab_size=64, mlp_width=48, dtype="float16")
 TRAIN = TrainConfig(steps=40, batch_size=8, warmup_steps=0, optimizer="muon", eval_every=0, save_every=0)

@@ -15,8 +15,8 @@ from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import build_mesh, param_shardings
 from jaxntp.model.execution import Execution
 from jaxntp.training import muon
+from jaxntp.training.from_config import abstract_state
 from jaxntp.training.optimizer import make_optimizer
-from jaxntp.training.step import abstract_state
 
 MODEL = ModelConfig("modern", layers=3, heads=8, kv_heads=4, width=16, head_dim=4, vocab_size=20, mlp_width=24)
 FLAT = {"steps": 10, "warmup_steps": 0, "final_rate_ratio": 1.0, "clip_norm": None}

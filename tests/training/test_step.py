@@ -13,8 +13,8 @@ from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model.execution import PRODUCTS, Execution
+from jaxntp.training.from_config import abstract_state, init_state, loss_and_gradient, make_step
 from jaxntp.training.optimizer import learning_rate_schedule
-from jaxntp.training.step import abstract_state, init_state, loss_and_gradient, make_step
 
 MODEL = ModelConfig(layers=2, heads=4, width=32, vocab_size=64, mlp_width=48)
 CONFIG = Config(MODEL, DataConfig(seq_len=16), TrainConfig(steps=3, batch_size=8, warmup_steps=0, learning_rate=1e-3))

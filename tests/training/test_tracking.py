@@ -15,7 +15,7 @@ from jaxntp import bounds, norms
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.hardware.mesh import build_mesh, param_shardings, place_batch, replicated
 from jaxntp.model.execution import Execution
-from jaxntp.training.step import init_state, make_step
+from jaxntp.training.from_config import init_state, make_step
 from jaxntp.training.tracking import init_tracking, track
 
 ROWS, LENGTH, LOGITS = 100, 8, np.array([1.5, 40], np.float32)

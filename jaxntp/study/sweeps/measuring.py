@@ -24,7 +24,7 @@ from jaxntp.runs.loading import load_sharded
 from jaxntp.study.sweeps import proved
 from jaxntp.study.sweeps.design import FORMAT_VERSION, read_sweep
 from jaxntp.study.sweeps.results import MEASURES, SCORES
-from jaxntp.training.step import starting_params
+from jaxntp.training.from_config import starting_params
 
 _log = logging.getLogger(__name__)
 
