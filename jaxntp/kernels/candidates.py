@@ -20,7 +20,8 @@ def candidates(requested: str, shape: Shape, device: Any) -> tuple[list[str], di
         "pallas": _OURS.get(device.platform, ["tpu"]),
         "cudnn": _STOCK["gpu"],
     }
-    names, left_out = [], {}
+    names: list[str] = []
+    left_out = {}
     for name in groups.get(requested, [requested]):
         back_end = implementations.back_end_of(name)
         if cause := _device_obstacle(back_end, device, shape) or implementations.obstacle(back_end, shape):

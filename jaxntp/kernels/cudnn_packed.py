@@ -50,7 +50,8 @@ def _backward(scale: float, saved: Any, d_out: Array) -> tuple[Inputs]:
         (gradients,) = jax.vjp(functools.partial(_later_call, scale, number), inputs)[1](d_out)
         return jax.tree.map(jnp.add, so_far, gradients[:3])
 
-    return (Inputs(*lax.fori_loop(*_later_calls(inputs.segment_ids), add_call, pull_back(d_out)[0][:3]), None),)
+    d_q, d_k, d_v = lax.fori_loop(*_later_calls(inputs.segment_ids), add_call, pull_back(d_out)[0][:3])
+    return (Inputs(d_q, d_k, d_v, None),)
 
 
 _attend_packed.defvjp(_forward, _backward)
@@ -80,7 +81,7 @@ def _later_calls(ids: Ids) -> tuple[Array, Array]:
 
 
 def _first_call(scale: float, inputs: Any) -> Array:
-    out = _call(scale, 0, *inputs[:3], _document_numbers(inputs.segment_ids))
+    out = _call(scale, 0, inputs[0], inputs[1], inputs[2], _document_numbers(inputs.segment_ids))
     return out * _in_order(inputs.segment_ids)
 
 

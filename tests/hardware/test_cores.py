@@ -29,7 +29,7 @@ def test_devices_divide_every_batch_and_fit_the_cores_and_the_memory(settings, a
 
 @pytest.mark.parametrize("chosen", [{}, {"JAX_NUM_CPU_DEVICES": "3"}])
 def test_a_fresh_process_gets_its_cores_unless_the_user_has_chosen(chosen):
-    program = "import jax; from jaxntp.training import cores as c; c.use_cores(c.Config()); print(jax.device_count())"
+    program = "import jax; from jaxntp.hardware import cores as c; c.use_cores(c.Config()); print(jax.device_count())"
     count = int(subprocess.check_output([sys.executable, "-c", program], env=os.environ | chosen))
     assert count == (3 if chosen else max(count for count in (1, 2, 4, 8) if count <= cores()))
 

@@ -8,7 +8,7 @@ import pytest
 # After the second, each block is larger than the last. A foreign page behind each keeps the freed ones from merging.
 PROGRAM = """
 import ctypes, json, resource, time, psutil
-from jaxntp.training import heap
+from jaxntp.hardware import heap
 
 MB = 2**20
 heap.LEAST_ALLOWANCE = 150 * MB

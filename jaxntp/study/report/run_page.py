@@ -194,9 +194,8 @@ def _add_bounds(page: Page, config: Config, formulas: list[Json], proved: Json |
         if upper is None:
             rows.append((*about, None, None, None, each["lower"], None))
         else:
-            rows.append(
-                (*about, upper, each["terms"]["gap"], _yes(each["vacuous"]), each.get("lower"), _yes(upper < unigram))
-            )
+            beats = None if unigram is None else _yes(upper < unigram)
+            rows.append((*about, upper, each["terms"]["gap"], _yes(each["vacuous"]), each.get("lower"), beats))
     caption = f"Upper bounds in nats per token. Guessing costs {guessing:.3f}."
     page.table("bounds", caption + " A bound is vacuous if guessing would meet it.", columns, rows, folded=True)
     if proved is None:
