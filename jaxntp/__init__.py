@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jaxntp.api.prepare import prepare
     from jaxntp.api.runs import Run, open_run, report
     from jaxntp.api.sweep import sweep
-    from jaxntp.api.train import train
+    from jaxntp.api.train import batches, train
     from jaxntp.config import Config
     from jaxntp.errors import UserError
     from jaxntp.kernels import flash_attention, flax_attention
@@ -31,6 +31,7 @@ __all__ = [
     "Run",
     "UserError",
     "audit_causality",
+    "batches",
     "bound",
     "bounds",
     "certify",
@@ -63,7 +64,7 @@ _HOMES = {
     "api.prepare": ("prepare",),
     "api.runs": ("Run", "open_run", "report"),
     "api.sweep": ("sweep",),
-    "api.train": ("train",),
+    "api.train": ("batches", "train"),
     "config": ("Config",),
     "errors": ("UserError",),
     "kernels": ("flash_attention", "flax_attention"),

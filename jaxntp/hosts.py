@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -72,17 +73,26 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(client.blocking_key_value_get(f"{key}/{host}", _PATIENCE_MS)) for host in hosts]
 
 
-def together(action: Callable[[], T]) -> T:
-    """Run `action` on every host. A mistake on any of them is raised on all, so that none is left waiting."""
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """A mistake inside this block on any host is raised on all, so that none is left waiting.
+
+    The hosts must not exchange anything inside it, since one may have left it early.
+    """
     try:
-        result = action()
+        yield
     except (UserError, OSError) as error:
         gather(str(error))
         raise
     for host, message in enumerate(gather(None)):
         if message is not None:
             raise UserError(f"On host {host}: {message}")
-    return result
+
+
+def together(action: Callable[[], T]) -> T:
+    """Run `action` on every host, `failing_together`."""
+    with failing_together():
+        return action()
 
 
 def on_first(action: Callable[[], T]) -> T | None:

@@ -1,4 +1,4 @@
-"""`train`."""
+"""`train` and `batches`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from etils import epath
 from jaxntp import hosts
 from jaxntp.api.arguments import calling
 from jaxntp.api.runs import Run, open_run
+from jaxntp.batch import Batch
 from jaxntp.certificates.own_weights import for_summary
 from jaxntp.config import Config
-from jaxntp.config.checks import require
+from jaxntp.config.checks import require, require_whole
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.report import write_after
 from jaxntp.training import run as training
+from jaxntp.training import run_inputs
 
 _LESS_MEMORY = "Lower train.microbatch_size, set model.remat=true or raise mesh.fsdp; `jaxntp plan` shows what fits."
 
@@ -37,7 +39,7 @@ def train(
     its schedule, clipping and weight decay. Each callback is given each row of `metrics.jsonl`; if one returns True or
     raises, the run is saved at that step and stops. Ctrl-C and SIGTERM save too, and then raise `KeyboardInterrupt`.
     """
-    require(isinstance(config, Config), f"config is a {type(config).__name__}. Give what jaxntp.configure returns.")
+    _require_config(config)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     require(all(map(callable, callbacks)), "Each callback must be a function of one row of metrics.")
     failures: list[Exception] = []
@@ -66,6 +68,38 @@ def train(
     if failures:
         raise failures[0]
     return open_run(out)
+
+
+def batches(
+    config: Config, documents: Iterable[str] | None = None, *, progress: bool = False
+) -> Callable[[int], Batch]:
+    """The very rows that `train` would see, for a loop of your own. The text is tokenized now, into the cache.
+
+    Args:
+        config: What `configure` returns.
+        documents: Strings to train on, in place of `data.train`.
+        progress: Show progress on stderr.
+
+    Returns:
+        A function from a step, counted from 0, to its whole batch, on any host: a dict of NumPy arrays of shape
+        (`train.batch_size`, `data.seq_len`) under `inputs`, `targets`, `segment_ids`, `positions` and `weights`.
+        Step 0 is the first row of `metrics.jsonl`. No batch holds text of the test split.
+    """
+    _require_config(config)
+    with calling(progress):
+        config, start = run_inputs.with_start(config, None)
+        inputs = run_inputs.new_inputs(config, start(), documents)
+        rows_at = inputs.batches(inputs.mixture())
+
+    def batch_at(step: int) -> Batch:
+        require_whole("step", step, 0, 2**31 - 1)
+        return rows_at(int(step))
+
+    return batch_at
+
+
+def _require_config(config: object) -> None:
+    require(isinstance(config, Config), f"config is a {type(config).__name__}. Give what jaxntp.configure returns.")
 
 
 def _is_true(answer: object) -> bool:

@@ -71,8 +71,7 @@ def train(
         def record(row: Row, tokens_per_second: float | None) -> None:
             nonlocal speed, enough
             speed = tokens_per_second
-            if run.log is not None:
-                run.log.write(row, speed)
+            run.shared.log(row, speed)
             _comment(row, config, speed)
             enough = stop_after is not None and stop_after(row)
 
@@ -89,7 +88,7 @@ def train(
             watched=any(hosts.gather(stop_after is not None)),
             profile=profiled(run.folder.path) if settings.profile and hosts.is_first() else None,
         )
-        run.wait()
+        run.shared.wait_for_save()
         step = int(state.step)
         model = LanguageModel(config.model, state.params, corpus.tokenizer, config.data.seq_len, run.folder, step)
         del state  # and with it the optimizer's memory
@@ -133,15 +132,15 @@ def _comment(row: Row, config: Config, tokens_per_second: float | None) -> None:
 def _finish(
     run: OpenRun, model: LanguageModel, certify: Certifier | None, speed: float | None, *, trained: bool
 ) -> dict[str, Any]:
-    if trained or not hosts.from_first(run.folder.is_finished):
+    if trained or not run.shared.decide(run.folder.is_finished):
         (config, corpus, _), mesh = run.inputs, run.execution.mesh
         proved = certify(model, config, corpus, mesh) if certify and mesh else {}
-        hosts.on_first(
+        run.shared.write(
             lambda: run.folder.write_json(
                 "summary.json", summarize(run.folder, run.inputs, run.execution, run.microbatch, speed) | proved
             )
         )
-    return hosts.from_first(lambda: run.folder.read_json("summary.json"))
+    return run.shared.decide(lambda: run.folder.read_json("summary.json"))
 
 
 def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jaxntp import data
+from jaxntp.batch import Batch
 from jaxntp.config import Config, DataConfig, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.config.model import HOW_IT_RUNS
+from jaxntp.hardware.mesh import build_mesh, param_shardings
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.loading import load_sharded
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +36,32 @@ class Inputs(NamedTuple):
             require(len(documents) > 0, f"No document of data.mixture.{name} fell in the training split. Give it more.")
         tables = [_training_rows(documents, config) for documents in parts.values()]
         return data.Mixture(tables or [self.rows], [config.mixture[name].weight for name in parts] or [1])
+
+    def batches(self, mixture: data.Mixture, part: slice = slice(None)) -> Callable[[int], Batch]:
+        """From a step, counted from 0, to the rows `part` of its batch."""
+        settings = self.config.train
+        limit = settings.row_limit(len(self.rows))
+        return data.training_batches(
+            mixture, batch_size=settings.batch_size, seed=settings.seed, limit=limit, part=part
+        )
+
+
+def with_start(config: Config, stored: Config | None) -> tuple[Config, Callable[[], LanguageModel | None]]:
+    """The config with absolute paths and the shape of `train.init_from`, and a function that gives that model.
+
+    A `stored` run reads the model only if it has no checkpoint. Every host calls.
+    """
+    config = with_absolute_paths(config, stored)
+    source, layout = config.train.init_from, config.mesh
+
+    @functools.cache
+    def start() -> LanguageModel | None:
+        return None if source is None else load_sharded(source, lambda m: param_shardings(m, build_mesh(layout, m)))
+
+    if source is not None:
+        config = with_architecture(config, stored.model if stored else start().config)  # type: ignore[union-attr]
+    config.model.check_length(max(config.data.seq_len, config.eval_len))
+    return config, start
 
 
 def with_absolute_paths(config: Config, stored: Config | None) -> Config:
