@@ -20,7 +20,7 @@ from jaxntp.hardware.cores import use_cores
 from jaxntp.hardware.memory import choose_microbatch
 from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.model.decoder import Params, param_shapes
-from jaxntp.scoring.evaluation import evaluate
+from jaxntp.scoring.scorer import evaluate
 from jaxntp.training.from_config import init_state, make_step
 from jaxntp.training.run_inputs import new_inputs
 

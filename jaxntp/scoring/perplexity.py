@@ -17,7 +17,7 @@ from jaxntp.config.data import Packing
 from jaxntp.hardware.attention import choose_execution
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.scoring import scored_text
-from jaxntp.scoring.evaluation import evaluate
+from jaxntp.scoring.scorer import evaluate
 from jaxntp.scoring.windows import Windows
 
 _LARGEST_EXPONENT = 700

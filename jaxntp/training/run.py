@@ -16,7 +16,7 @@ from jaxntp.errors import Stopped
 from jaxntp.model.decoder import count_params
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.metrics import part_keys, scored
-from jaxntp.scoring.evaluation import evaluate
+from jaxntp.scoring.scorer import evaluate
 from jaxntp.training.corpus_summary import corpus_lines
 from jaxntp.training.loop import Row, run_steps
 from jaxntp.training.optimizer import Optimizer

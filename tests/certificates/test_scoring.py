@@ -8,9 +8,11 @@ from jaxntp.certificates import assumptions, counted_documents
 from jaxntp.certificates import scorer as scoring_module
 from jaxntp.certificates.protocols import FIRST
 from jaxntp.config import ModelConfig
+from jaxntp.data import scoring_rows
 from jaxntp.data.tokenizers.kinds import ByteTokenizer, Fit
 from jaxntp.errors import UserError
 from jaxntp.model import decoder, execution
+from jaxntp.scoring.scorer import _token_program, evaluate
 
 MODEL = ModelConfig(layers=1, heads=2, width=8, vocab_size=30, mlp_width=8).resolved(6)
 TEXTS = [np.random.default_rng(size).integers(30, size=size) for size in (2, 3, 3, 5, 7, 8, 13, 20)]
@@ -66,7 +68,7 @@ def test_attention_that_looks_ahead_fails_the_audit(scoring, random_params, monk
     params = place(random_params(MODEL))
     assert scorer.audit(params).causal
     monkeypatch.setattr(execution, "flash_attention", lambda q, k, v, *_, **__: (jnp.roll(v, -1, 1), jnp.zeros(())))
-    monkeypatch.setattr(scoring_module, "_reader", scoring_module._reader.__wrapped__)
+    monkeypatch.setattr("jaxntp.scoring.scorer._token_program", _token_program.__wrapped__)
     standing = assumptions.audited(assumptions.Standing([], None), scoring(MODEL, 6)[0].audit(params).leak)
     assert standing.refusal == "The causality audit failed: position 0 sees the token at 1."
 
@@ -88,3 +90,10 @@ def test_copies_count_once_across_blocks_and_what_a_tokenizer_can_have_seen_neve
         ] == hashes
     tokenizer.fit = Fit("another corpus", 7)
     assert counted_documents.Counted(documents, tokenizer).size() == (3, 1 + 2 + 7)
+
+
+def test_the_mean_loss_that_training_logs_is_that_of_the_documents_scores(scoring, random_params, as_documents):
+    (scorer, chosen, place), documents = scoring(MODEL, 6), as_documents(TEXTS)
+    params = place(random_params(MODEL))
+    mean = evaluate(params, MODEL, scoring_rows(documents, 6, "pack"), chosen, batch_size=3)
+    assert (mean.loss, mean.tokens) == (pytest.approx(scorer.scores(params, documents).loss, rel=1e-6), 53)

@@ -18,8 +18,8 @@ from jaxntp.hardware.attention import choose_execution
 from jaxntp.hardware.mesh import build_mesh
 from jaxntp.runs.folder import RunFolder, write_whole
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.scoring.evaluation import evaluate
 from jaxntp.scoring.perplexity import ScoredText, score_lengths
+from jaxntp.scoring.scorer import evaluate
 from jaxntp.study.sweeps import proved
 from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, read_sweep, record_sweep, with_recorded_defaults
 from jaxntp.study.sweeps.measuring import add_measures

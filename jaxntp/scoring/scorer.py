@@ -1,0 +1,253 @@
+"""The one scorer: it runs a model over batches of text, for training's evaluations, `eval` and certificates.
+
+`evaluate` gives a mean loss. `Scorer.token_scores` gives figures for each token, and `DocumentSums` adds them up.
+Every host makes the same calls.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from jaxntp import data, hosts, progress
+from jaxntp.batch import Batch
+from jaxntp.config import ModelConfig
+from jaxntp.config.checks import require
+from jaxntp.hardware.attention import choose_execution
+from jaxntp.hardware.memory import rows_per_pass
+from jaxntp.hardware.mesh import host_rows, place_batch, replicated, row_sharding
+from jaxntp.model.decoder import Params
+from jaxntp.model.execution import Execution
+from jaxntp.model.inference import map_logits, token_losses
+from jaxntp.runs.language_model import LanguageModel
+
+NOT_FINITE = "This model's predictions are NaN or infinite. Use an earlier checkpoint."
+_BATCHES_AT_ONCE = 16
+"""NumPy gets this many batches together, because a CPU's batches are so small that its overhead would dominate."""
+
+
+class Table(Protocol):
+    """Sequences with random access, such as `jaxntp.data.Rows`. Index -1 is a sequence of padding."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, indices: np.ndarray, /) -> Batch: ...
+
+
+class MeanLoss(NamedTuple):
+    loss: float
+    """Nats per predicted token."""
+    tokens: int
+    by_position: np.ndarray
+    """The mean loss at each position of a window, as far as any reaches."""
+    text_nats: float
+    """The total loss of the targets that the batches' `text_weights` choose; without those, of all."""
+
+
+class TokenScores(NamedTuple):
+    """One value for each predicted token. The last three are forecasts: they do not depend on that token."""
+
+    log_probability: Any
+    rank: Any
+    """1 if the token was the model's first choice."""
+    entropy: Any
+    top_1_forecast: Any
+    """The model's own probability that its first choice is wrong."""
+    top_k_forecast: Any
+    """The total probability of the unlikely tokens."""
+
+
+class Thresholds(NamedTuple):
+    tie: float = 1e-4
+    """A logit within this of the target's outranks it, so that rounding cannot break a tie in the model's favour."""
+    unlikely: float = 0.02
+    """A token is unlikely if its probability is below this."""
+
+
+ScoredTokens = tuple[TokenScores, Int[np.ndarray, "tokens"]]
+"""Some tokens' scores in float64, and the index of each token's document."""
+
+
+class Scorer:
+    """Scores sequences of `length` tokens with any weights of one model."""
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        length: int,
+        execution: Execution,
+        *,
+        batch_size: int | None = None,
+        thresholds: Thresholds = Thresholds(),  # noqa: B008
+    ) -> None:
+        assert execution.mesh is not None
+        self.model, self.length, self.execution, self.mesh = model, length, execution, execution.mesh
+        self.thresholds, self.vocab_size = thresholds, model.vocabulary
+        shards = execution.row_shards
+        per_device = -(-batch_size // shards) if batch_size else rows_per_pass(model, length, execution)
+        self.batch_size = min(hosts.gather(per_device)) * shards
+        """Over all devices, and the same on every host."""
+        self.host_rows = host_rows(self.mesh, self.batch_size)
+        """The part of a batch that this host supplies."""
+
+    @classmethod
+    def exact(cls, model: LanguageModel, mesh: Mesh, thresholds: Thresholds) -> Scorer:
+        """A scorer for the model's own context length, whose matmuls are all in full float32."""
+        execution = choose_execution(dataclasses.replace(model.config, dtype="float32"), model.context, mesh)
+        return cls(model.config, model.context, execution, thresholds=thresholds)
+
+    def mean_loss(self, params: Params, rows: Table, stage: str | None = None) -> MeanLoss:
+        """Each sequence is summed on the device, and the sequences here in float64, so the batch size has no effect.
+
+        Progress is reported under the name `stage`.
+        """
+
+        def loss_sums(params: Params, batch: Batch) -> tuple[Array, Array]:
+            batch.setdefault("text_weights", batch["weights"])
+            return _loss_program(self.model, self.execution)(params, place_batch(batch, self.mesh))
+
+        sums, by_position = np.zeros(3), np.zeros((2, self.length))
+        for done, (_, found) in enumerate(self._over_batches(loss_sums, params, rows), 1):
+            by_row, positions = jax.device_get(found)
+            sums += by_row.sum(1, dtype=np.float64)
+            by_position += positions
+            if stage is not None:
+                progress.report(stage, done, -(-len(rows) // self.batch_size))
+        position_nats, position_tokens = by_position[:, by_position[1] > 0]
+        nats, tokens, text_nats = sums.tolist()
+        require(
+            bool(np.isfinite(nats)) or self.execution.dtype != jnp.float16,
+            f"The loss is {nats} in float16: a value in the model passed 65,504, or the weights have diverged. Give "
+            "`eval` --dtype float32, or `train` model.dtype=float32, with which a run resumes.",
+        )
+        return MeanLoss(nats / tokens, round(tokens), position_nats / position_tokens, text_nats)
+
+    def token_scores(
+        self, params: Params, documents: data.Documents, advance: Callable[[int], None] | None = None
+    ) -> Iterator[ScoredTokens]:
+        """This host's share of the tokens of `documents`, each of which is scored alone and whole.
+
+        `advance` is told about how many tokens all hosts have just scored.
+        """
+        rows = data.scoring_rows(documents, self.length, "pack")
+
+        def batch_by_batch() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for indices, found in self._over_batches(self._score_tokens, params, rows):
+                # Devices along the tensor axis hold the same sequences, so only one of them is read.
+                if shards := [shard for shard in found.addressable_shards if shard.replica_id == 0]:
+                    owners = rows.owners(np.concatenate([indices[shard.index[0]] for shard in shards]))
+                    scores = np.concatenate([np.asarray(shard.data) for shard in shards])[owners >= 0]
+                    yield scores.T, owners[owners >= 0]
+                    if advance is not None:
+                        advance(len(scores) * self.batch_size // len(owners))
+
+        batches = batch_by_batch()
+        while some := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
+            scores, owners = zip(*some, strict=True)
+            yield TokenScores(*np.concatenate(scores, axis=1, dtype=np.float64)), np.concatenate(owners)
+
+    def first_forecasts(self, params: Params, batch: Batch) -> Float[np.ndarray, "2 length forecasts"]:
+        """The forecasts in a batch's first two sequences, on every host. Give this host's `host_rows` of the batch."""
+        return np.asarray(_first_forecasts(self.mesh)(self._score_tokens(params, batch)))
+
+    def _score_tokens(self, params: Params, batch: Batch) -> Float[Array, "rows length scores"]:
+        return _token_program(self.model, self.execution, self.thresholds)(params, place_batch(batch, self.mesh))
+
+    def _over_batches(
+        self, score: Callable[[Params, Batch], Any], params: Params, rows: Table
+    ) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each batch's indices and result. The next batch is started first, so that the device never waits."""
+        batches = in_batches(range(len(rows)), self.batch_size)
+        started = ((indices, score(params, rows.take(indices[self.host_rows]))) for indices in batches)
+        return (current for current, _ in itertools.pairwise(itertools.chain(started, [None])) if current)
+
+
+def evaluate(
+    params: Params,
+    model: ModelConfig,
+    rows: Table,
+    execution: Execution,
+    *,
+    batch_size: int | None = None,
+    stage: str | None = None,
+) -> MeanLoss:
+    """The mean loss on `rows`, whatever their length. Every host gets the result."""
+    length = rows.take(np.arange(len(rows))[:1])["inputs"].shape[1]
+    return Scorer(model, length, execution, batch_size=batch_size).mean_loss(params, rows, stage)
+
+
+class DocumentSums:
+    """Adds up, for each of some `documents`, the per-token values that `columns` computes from their scores."""
+
+    def __init__(self, documents: int, columns: Callable[[TokenScores], Sequence[np.ndarray]]) -> None:
+        no_tokens = TokenScores(*np.empty((len(TokenScores._fields), 0)))
+        self._columns, self._sums = columns, np.zeros((len(columns(no_tokens)), documents))
+
+    def add(self, scores: TokenScores, owners: Int[np.ndarray, "tokens"]) -> None:
+        for total, values in zip(self._sums, self._columns(scores), strict=True):
+            np.add.at(total, owners, values.astype(np.float64))
+
+    def over_hosts(self) -> Float[np.ndarray, "documents columns"]:
+        sums = self._sums
+        if jax.process_count() > 1:  # Sent as 32-bit words, since JAX would round float64.
+            sums = process_allgather(sums.view(np.uint32)).view(np.float64).sum(0)
+        require(bool(np.isfinite(sums).all()), NOT_FINITE)
+        return sums.T
+
+
+def in_batches(indices: np.ndarray | range, size: int) -> Iterator[np.ndarray]:
+    """The last batch is filled up with -1."""
+    for start in range(0, len(indices), size):
+        part = np.asarray(indices[start : start + size])
+        yield np.pad(part, (0, size - len(part)), constant_values=-1)
+
+
+# Only the last few programs are cached, or every run of a sweep would keep its own in memory.
+@functools.lru_cache(maxsize=4)
+def _loss_program(model: ModelConfig, execution: Execution) -> jax.stages.Wrapped:
+    def score_rows(params: Params, batch: Batch) -> tuple[Array, Array]:
+        losses, _ = token_losses(params, model, batch, execution)
+        weighted = jnp.stack([losses * batch["weights"], batch["weights"]])
+        by_position = jnp.zeros((2, losses.shape[1])).at[:, batch["positions"]].add(weighted)
+        return jnp.stack([*weighted, losses * batch["text_weights"]]).sum(2), by_position
+
+    assert execution.mesh is not None
+    return jax.jit(score_rows, out_shardings=replicated(execution.mesh))
+
+
+@functools.lru_cache(maxsize=4)
+def _token_program(model: ModelConfig, execution: Execution, thresholds: Thresholds) -> jax.stages.Wrapped:
+    def score_tokens(params: Params, batch: Batch) -> Array:
+        scores, _ = map_logits(functools.partial(_token_scores, thresholds), params, model, batch, execution)
+        return jnp.stack(scores, axis=-1)
+
+    assert execution.mesh is not None
+    return jax.jit(score_tokens, out_shardings=row_sharding(execution.mesh))
+
+
+@functools.lru_cache(maxsize=4)
+def _first_forecasts(mesh: Mesh) -> jax.stages.Wrapped:
+    return jax.jit(lambda scores: scores[:2, :, 2:], out_shardings=replicated(mesh))
+
+
+def _token_scores(thresholds: Thresholds, logits: Float[Array, "rows length vocab"], targets: Array) -> TokenScores:
+    logits = logits - logits.max(-1, keepdims=True)
+    odds, chosen = jnp.exp(logits), jnp.take_along_axis(logits, targets[..., None], -1)
+    total = odds.sum(-1)
+    return TokenScores(
+        log_probability=chosen[..., 0] - jnp.log(total),
+        rank=jnp.where(logits >= chosen - thresholds.tie, 1.0, 0.0).sum(-1),
+        entropy=jnp.log(total) - (odds * logits).sum(-1) / total,
+        top_1_forecast=1 - 1 / total,
+        top_k_forecast=jnp.where(odds < thresholds.unlikely * total[..., None], odds, 0).sum(-1) / total,
+    )
