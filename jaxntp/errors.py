@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-_LEAST_CAP, _LARGEST_CAP = 1e-12, 1e12
-"""float32 must hold a cap's square."""
+LEAST_CAP, LARGEST_CAP = 1e-12, 1e12
+"""float32 must hold a cap's square. Here because the config and `jaxntp.norms` may not import each other."""
 
 
 class UserError(ValueError):
@@ -22,9 +22,8 @@ class Stopped(KeyboardInterrupt):
 
 
 def require_cap(name: str, cap: float | None) -> None:
-    """Here because the config and `jaxntp.norms` both check caps, and neither may import the other."""
-    if cap is not None and not _LEAST_CAP <= cap <= _LARGEST_CAP:
-        raise UserError(f"{name} is {cap}; it must be from {_LEAST_CAP:g} to {_LARGEST_CAP:g}, or unset.")
+    if cap is not None and not LEAST_CAP <= cap <= LARGEST_CAP:
+        raise UserError(f"{name} is {cap}; it must be from {LEAST_CAP:g} to {LARGEST_CAP:g}, or unset.")
 
 
 @contextlib.contextmanager

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Annotated
 
-from jaxntp.config.checks import require
+from jaxntp.config.checks import Range, check_fields, require
 from jaxntp.config.model import ModelConfig
-from jaxntp.errors import require_cap
+from jaxntp.errors import LARGEST_CAP, LEAST_CAP
+
+Cap = Annotated[float | None, Range(at_least=LEAST_CAP, at_most=LARGEST_CAP)]
 
 
 @dataclasses.dataclass(frozen=True)
 class ConstraintsConfig:
-    frobenius: float | None = None
+    frobenius: Cap = None
     """The largest Frobenius norm (B) of a feed-forward matrix and of each head's own four, with gains folded in."""
-    spectral: float | None = None
+    spectral: Cap = None
     """The largest singular value of a layer's matrix, with all its heads together and gains folded in."""
-    max_logit: float | None = None
+    max_logit: Cap = None
     """A head whose largest absolute logit in a batch (C) exceeded this has its queries and keys scaled down."""
-    lipschitz: float | None = None
+    lipschitz: Cap = None
     """The largest proved Lipschitz constant from embeddings to logits, for a block without normalization."""
 
     def __post_init__(self) -> None:
-        for name, cap in vars(self).items():
-            require_cap(f"constraints.{name}", cap)
+        check_fields("constraints", self)
 
     @property
     def caps(self) -> dict[str, float]:

@@ -6,9 +6,9 @@ import dataclasses
 import io
 import math
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
-from jaxntp.config.checks import require, require_positive
+from jaxntp.config.checks import POSITIVE, Range, check_fields, require
 from jaxntp.errors import UserError
 
 Format = Literal["auto", "text", "json", "csv", "tsv", "parquet"]
@@ -28,7 +28,7 @@ class MixturePart:
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012 (pydantic reads it)
 
     sources: tuple[str, ...]
-    weight: float = 1.0
+    weight: Annotated[float, POSITIVE] = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,21 +39,21 @@ class DataConfig:
     """Sources of test text. Empty: a share of `train`, chosen as `split` says."""
     tokenizer: str | None = None
     """A tokenizer file, a hub id or `bytes`. Unset: a SentencePiece model is trained."""
-    seq_len: int = 128
+    seq_len: Annotated[int, POSITIVE] = 128
     """Predicted tokens in a training row (the paper's m)."""
-    eval_len: int | None = None
+    eval_len: Annotated[int | None, POSITIVE] = None
     """The length at which both splits are scored. Unset: `seq_len`."""
-    fraction: float = 1.0
+    fraction: Annotated[float, Range(above=0, at_most=1)] = 1.0
     """The share of the training documents to use. Smaller shares are subsets of larger ones."""
-    max_documents: int | None = None
+    max_documents: Annotated[int | None, POSITIVE] = None
     """At most this many documents in each split, taken before `fraction`. Reading stops once there are enough."""
     packing: Packing = "pack"
     """`pack` fills rows with documents that cannot see each other; `truncate` keeps the start of one document a row."""
     cross_documents: bool = False
     """Whether the documents in a packed training row see each other, as they do in llm.c and nanoGPT."""
-    stream_tokens: int | None = None
+    stream_tokens: Annotated[int | None, POSITIVE] = None
     """Also score this many tokens from the start of `test` as one stream, as llm.c does, for `eval/stream_loss`."""
-    test_share: float = 0.07
+    test_share: Annotated[float, Range(above=0, at_most=0.5)] = 0.07
     """The share of the documents that is held out when `test` is empty."""
     split: Split = "auto"
     """`auto`, or `cluster`, keeps near-copies on one side, and of a long file holds out the end. `end` does that for
@@ -106,7 +106,7 @@ class DataConfig:
         for name in self.validation.keys() & {"train", "test", "unigram", *["stream"] * bool(self.stream_tokens)}:
             raise UserError(f"A run has its own {name}_loss. Give data.validation.{name} another name.")
         for name, part in self.mixture.items():
-            require_positive(f"data.mixture.{name}", part, "weight")
+            check_fields(f"data.mixture.{name}", part)
         total = sum(part.weight for part in self.mixture.values())
         require(math.isfinite(total), "The weights of data.mixture are too large to add up. Scale them all down.")
         for name, part in self.mixture.items():
@@ -119,12 +119,8 @@ class DataConfig:
     def __post_init__(self) -> None:
         if self.split == "cluster":  # never stored, since in a stored config it means `token_cluster`
             object.__setattr__(self, "split", "auto")
+        check_fields("data", self)
         self._check_named_sources()
-        require_positive("data", self, "seq_len", "eval_len", "max_documents", "stream_tokens")
-        require(0 < self.fraction <= 1, f"data.fraction is {self.fraction}; it must be above 0 and at most 1.")
-        require(
-            0 < self.test_share <= 0.5, f"data.test_share is {self.test_share}; it must be above 0 and at most 0.5."
-        )
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except (LookupError, ValueError):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import fractions
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
-from jaxntp.config.checks import require, require_positive, require_whole
+from jaxntp.config.checks import NOT_NEGATIVE, POSITIVE, Range, check_fields, require
 
 DEFAULT_STEPS = 1000
 _MOST_STEPS = 2**31 - 1
@@ -17,63 +17,63 @@ _MOST_ROWS = 2**62
 
 @dataclasses.dataclass(frozen=True)
 class TrainConfig:
-    steps: int | None = None
+    steps: Annotated[int | None, Range(at_least=1, at_most=_MOST_STEPS)] = None
     """Optimizer steps. With `epochs` too, the run ends at whichever comes first; with neither, after 1,000 steps."""
-    epochs: float | None = None
+    epochs: Annotated[float | None, POSITIVE] = None
     """Passes over the training rows."""
-    batch_size: int = 16
+    batch_size: Annotated[int, POSITIVE] = 16
     """Rows in a step, over all devices."""
-    microbatch_size: int | None = None
+    microbatch_size: Annotated[int | None, POSITIVE] = None
     """Rows in one forward and backward pass, over all devices. Unset: chosen for the device."""
-    learning_rate: float = 6e-3
+    learning_rate: Annotated[float, POSITIVE] = 6e-3
     """AdamW's rate at the peak of the schedule."""
-    warmup_steps: int = 20
+    warmup_steps: Annotated[int, Range(at_least=0, at_most=_MOST_STEPS)] = 20
     """Steps of linear warm-up, from 0.001 of the peak."""
-    final_rate_ratio: float = 0.01
+    final_rate_ratio: Annotated[float, Range(at_least=0, at_most=1)] = 0.01
     """Where the schedule ends, as a share of the peak."""
-    beta1: float = 0.9
+    beta1: Annotated[float, Range(at_least=0, below=1)] = 0.9
     """AdamW's decay of the first moment."""
-    beta2: float = 0.99
+    beta2: Annotated[float, Range(at_least=0, below=1)] = 0.99
     """AdamW's decay of the second moment."""
-    eps: float = 1e-8
+    eps: Annotated[float, POSITIVE] = 1e-8
     """AdamW's epsilon."""
-    weight_decay: float = 0.1
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0.1
     """Decoupled weight decay, on matrices and trained embeddings."""
-    clip_norm: float | None = 1.0
+    clip_norm: Annotated[float | None, POSITIVE] = 1.0
     """Largest global norm of a gradient. Null: no clipping."""
-    seed: int = 0
+    seed: Annotated[int, Range(at_least=0, at_most=2**31 - 1)] = 0
     """Seeds the initial weights, the directions of a change, and the order of rows."""
     init_from: str | None = None
     """A run, Hugging Face folder or hub id that gives the architecture, the tokenizer and the starting weights."""
-    rank: int | None = None
+    rank: Annotated[int | None, POSITIVE] = None
     """Freeze `init_from`, and train a change of this rank to each matrix of its layers. Unset: train all weights."""
-    subspace: int | None = None
+    subspace: Annotated[int | None, Range(at_least=1, at_most=2**16)] = None
     """Freeze `init_from`, and train only this many coefficients, of directions in its layers that `seed` gives."""
     track_norms: bool = True
     """Record the weights' norms, the largest attention logits and the Lipschitz product at every step."""
-    eval_every: int = 250
+    eval_every: Annotated[int, NOT_NEGATIVE] = 250
     """Steps between evaluations. 0: only at the end."""
-    eval_rows: int = 256
+    eval_rows: Annotated[int, POSITIVE] = 256
     """Rows of each split that an evaluation scores. The last may score more: a quarter of the run, to 2^24 tokens."""
-    save_every: int = 500
+    save_every: Annotated[int, NOT_NEGATIVE] = 500
     """Steps between checkpoints. 0: only by time, and at the end."""
-    save_minutes: float = 30.0
+    save_minutes: Annotated[float, NOT_NEGATIVE] = 30.0
     """Longest time between checkpoints. 0: no limit."""
-    keep_checkpoints: int = 3
+    keep_checkpoints: Annotated[int, NOT_NEGATIVE] = 3
     """How many of the newest checkpoints stay. 0: all."""
-    log_every: int = 10
+    log_every: Annotated[int, POSITIVE] = 10
     """Steps between TensorBoard points. `metrics.jsonl` has every step."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` moves the layers' matrices by Muon, and the other weights by AdamW."""
-    muon_learning_rate: float = 0.02
+    muon_learning_rate: Annotated[float, POSITIVE] = 0.02
     """Muon's rate at the peak of the schedule."""
-    muon_momentum: float = 0.95
+    muon_momentum: Annotated[float, Range(at_least=0, below=1)] = 0.95
     """Muon's Nesterov momentum."""
-    embedding_rate_ratio: float = 1.0
+    embedding_rate_ratio: Annotated[float, POSITIVE] = 1.0
     """Multiplies AdamW's steps on the token embedding, but not its weight decay."""
     schedule: Literal["cosine", "wsd"] = "cosine"
     """What follows the warm-up. `wsd` is flat and then falls linearly, so a finished run can be given more steps."""
-    decay_share: float = 0.7
+    decay_share: Annotated[float, Range(above=0, at_most=1)] = 0.7
     """The share of the steps over which `wsd` falls."""
     wandb: str | None = None
     """A Weights & Biases `PROJECT` or `ENTITY/PROJECT` that gets what TensorBoard does. Needs the extra `wandb`."""
@@ -83,27 +83,7 @@ class TrainConfig:
     """What becomes of a warm-up so long that the rate never reaches its peak. Giving `warmup_steps` sets `refuse`."""
 
     def __post_init__(self) -> None:
-        positive = ("steps", "epochs", "batch_size", "microbatch_size", "learning_rate", "eps", "clip_norm")
-        require_positive("train", self, *positive, "eval_rows", "log_every", "rank", "subspace")
-        require_positive("train", self, "muon_learning_rate", "embedding_rate_ratio")
-        cadence = ("eval_every", "save_every", "save_minutes", "keep_checkpoints")
-        require_positive("train", self, *cadence, "warmup_steps", "weight_decay", or_zero=True)
-        for name in ("beta1", "beta2", "muon_momentum"):
-            value = getattr(self, name)
-            require(0 <= value < 1, f"train.{name} is {value}; it must be at least 0 and below 1.")
-        require_whole("train.steps", self.steps, 1, _MOST_STEPS)
-        require_whole("train.warmup_steps", self.warmup_steps, 0, _MOST_STEPS)
-        for name, choices in (
-            ("optimizer", ("adamw", "muon")),
-            ("schedule", ("cosine", "wsd")),
-            ("long_warmup", ("shorten", "refuse", "keep")),
-        ):
-            value = getattr(self, name)
-            require(value in choices, f"train.{name} cannot be {value!r}. It must be {' or '.join(choices)}.")
-        share = self.decay_share
-        require(0 < share <= 1, f"train.decay_share is {share}; it must be above 0 and at most 1.")
-        ratio = self.final_rate_ratio
-        require(0 <= ratio <= 1, f"train.final_rate_ratio is {ratio}; it must be from 0 to 1.")
+        check_fields("train", self)
         require(not (self.rank and self.subspace), "Give train.rank or train.subspace, not both.")
         require(
             self.init_from is not None or not self.freezes_base,
@@ -113,8 +93,6 @@ class TrainConfig:
             self.optimizer == "adamw" or not self.freezes_base,
             "Muon moves matrices, and train.rank and train.subspace train a vector. Set train.optimizer=adamw.",
         )
-        require_whole("train.subspace", self.subspace, 1, 2**16)
-        require(0 <= self.seed < 2**31, f"train.seed is {self.seed}; it must be from 0 to {2**31 - 1}.")
         require(
             self.batch_size % (self.microbatch_size or 1) == 0,
             f"train.batch_size ({self.batch_size}) is not a multiple of train.microbatch_size "
@@ -174,12 +152,12 @@ class TrainConfig:
 
 @dataclasses.dataclass(frozen=True)
 class MeshConfig:
-    data: int | None = None
+    data: Annotated[int | None, POSITIVE] = None
     """Copies of the model, each with its own rows. Unset: all the devices that `fsdp` and `tensor` leave."""
-    fsdp: int = 1
+    fsdp: Annotated[int, POSITIVE] = 1
     """Devices that split the rows, and split the weights and optimizer state along the model's width."""
-    tensor: int = 1
+    tensor: Annotated[int, POSITIVE] = 1
     """Devices that split the heads, the feed-forward units and the vocabulary."""
 
     def __post_init__(self) -> None:
-        require_positive("mesh", self, "data", "fsdp", "tensor")
+        check_fields("mesh", self)
