@@ -24,11 +24,13 @@ class Standing(NamedTuple):
     refusal: str | None
     """Why the certificate would be false."""
     counted_as: Literal["clusters", "documents", "running_text", "near_copies"] = "documents"
-    """What held-out text is. The last two are not independent draws, so the claim is for their own contexts."""
+    """What held-out text is. `near_copies` are distinct documents that have near-copies in training."""
+    read_limit: int | None = None
+    """Only so many of the source's first documents were read."""
 
     @property
     def in_contexts(self) -> bool:
-        return self.counted_as in ("running_text", "near_copies")
+        return self.counted_as == "running_text"
 
     def unless(self, *reasons: tuple[Any, str]) -> Standing:
         """Refused for the last reason that applies."""
@@ -81,7 +83,10 @@ def held_out(
         method, whole_documents = record.get("split", "document"), standing.refusal is None
         standing = _supported(split["target"], split["reason"], method, standing)
         if split["target"] is None and whole_documents and method != "end":
-            standing = Standing([_FIXED_BEFORE], None, "near_copies")
+            standing = Standing(standing.assumptions, None, "near_copies")
+        standing = standing._replace(
+            read_limit=record["stores"].get("test", record["stores"]["train"]).get("read_limit")
+        )
     further = [*_common(record), "The test text had no say in the choice of this run or of its compression."]
     if config.data.test:
         further.append("The source is that of data.test, which may not be that of the training text.")
@@ -159,7 +164,7 @@ def notes(report: dict[str, Any], config: Config) -> list[str]:
         + ("which all but training_betting smooth." if changed else "with its predictions smoothed."),
         "training_contexts is the loss on a next token drawn anew after the training text's own contexts.",
     ]
-    if counted["test"]["documents"] < FEW_DOCUMENTS and any("fresh" in each["target"] for each in report["bounds"]):
+    if counted["test"]["documents"] < FEW_DOCUMENTS and any("documents" in each["target"] for each in report["bounds"]):
         found.append(
             f"With only {counted['train']['documents']:,} training and {counted['test']['documents']:,} test "
             "documents, the fresh_documents results are weak: they count documents, however long those are."

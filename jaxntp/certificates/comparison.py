@@ -14,7 +14,7 @@ from jaxntp.bounds import mean_interval
 from jaxntp.certificates import assumptions, document_intervals, own_weights, protocols, seen_text
 from jaxntp.certificates.counted_documents import Counted, unfitted
 from jaxntp.certificates.scorer import Scorer
-from jaxntp.certificates.sentences import rounded_down, rounded_up, with_probability
+from jaxntp.certificates.sentences import population, rounded_down, rounded_up, with_probability
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require
 from jaxntp.data.documents import Cut, make_document
@@ -85,8 +85,9 @@ def compare(
         "fingerprint": store.text_fingerprint,
         "assumptions": standing.assumptions,
         "counted_as": standing.counted_as,
+        "read_limit": store.manifest.get("read_limit"),
         "near_copies": None,
-        "notes": seen_text.warnings(text) + _notes(w, sides),
+        "notes": seen_text.on_copies(text) + _notes(w, sides),
     }
     return {"statement": _statement(report)} | report
 
@@ -179,23 +180,23 @@ def _is_enough(found: Report, settings: Settings) -> bool:
 def _statement(report: Report) -> str:
     opening = with_probability(report["delta"])
     lost = sum(side["not_round_tripped"] for side in report["models"].values())
-    copies = "each cluster of near-copies" if report["counted_as"] == "clusters" else "exact copies"
     basis = (
-        f"({report['documents']:,} held-out documents, with {copies} counted once, each weighing as at most "
+        f"({report['documents']:,} held-out documents, each weighing as at most "
         f"{report['weight_limit']:,} bytes and "
         f"costing at most {CAP:g} bits per byte"
         + (f", which is charged in the {lost:,} cases where a tokenizer loses text)" if lost else ")")
     )
     if report["winner"] is None:
         return (
-            f"Undecided: {opening.lower()}, B saves between {rounded_down(report['lower'], 4)} and "
-            f"{rounded_up(report['upper'], 4)} bits per byte over A {basis}, so either may be the better."
+            f"Undecided: {opening.lower()}, over {population(report)} B saves between "
+            f"{rounded_down(report['lower'], 4)} and {rounded_up(report['upper'], 4)} bits per byte over A {basis}, "
+            "so either may be the better."
         )
     loser, least, most = "A", report["lower"], report["upper"]
     if report["winner"] == "A":
         loser, least, most = "B", -most, -least
     return (
-        f"{opening}, {report['winner']} beats {loser} on fresh documents from the same source by at least "
+        f"{opening}, over {population(report)} {report['winner']} beats {loser} by at least "
         f"{rounded_down(least, 4)} and at most {rounded_up(most, 4)} bits per byte {basis}."
     )
 

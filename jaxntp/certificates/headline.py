@@ -15,30 +15,22 @@ Report = dict[str, Any]
 KEYS = ("statement", "headline", "error_bar")
 """What `leading` gives."""
 
-_NEXT_TOKEN = "a next token drawn anew after each of those same contexts"
-_WORDS = {
-    "clusters": (
-        "over {documents}, with each cluster of near-copies counted once and all weighing alike",
-        "a new document from the same source that is unlike any in training",
-        "",
-    ),
-    "documents": (
-        "over {documents}, with exact copies counted once and all weighing alike",
-        "a new document from the same source that is not an exact copy of one in training",
-        "",
-    ),
-    "running_text": (
-        "on {tokens} of running text, read in order",
-        _NEXT_TOKEN,
-        "That says nothing of other text: the pieces of one file are not independent documents.",
-    ),
-    "near_copies": (
-        "on {tokens} in {documents}, in a corpus that has near-copies on both sides of its split",
-        _NEXT_TOKEN,
-        "That says nothing of documents unlike those in training.",
-    ),
+_MEASURED_ON = {
+    "clusters": "over {documents}, with each cluster of near-copies counted once and all weighing alike",
+    "documents": "over {documents}, with exact copies counted once and all weighing alike",
+    "near_copies": "over {documents}, with exact copies counted once and all weighing alike",
+    "running_text": "on {tokens} of running text, read in order",
 }
-"""For each way of counting the held-out text: what was measured, what the interval is about, and what it is not."""
+"""For each way of counting the held-out text."""
+_CAVEATS = {
+    "near_copies": "Such documents have near-copies in training, so that says nothing of new kinds of text.",
+    "running_text": "That says nothing of other text: the pieces of one file are not independent documents.",
+}
+
+
+def caveat(report: Report) -> str:
+    """What the headline is not about. It may be empty."""
+    return _CAVEATS.get(report.get("counted_as", "documents"), "")
 
 
 def leading(report: Report) -> Report:
@@ -88,11 +80,10 @@ def beside(report: Report) -> str:
 
 def _statement(report: Report, bound: Report, figures: Report) -> str:
     counted_as = report.get("counted_as", "documents")
-    on, about, caveat = _WORDS[counted_as]
-    on = on.format(
+    on = _MEASURED_ON[counted_as].format(
         documents=counted(figures["documents"], "held-out document"), tokens=counted(bound["samples"], "held-out token")
     )
-    unit = "document" if bound["target"] == "fresh_documents" else "token"
+    unit = "token" if counted_as == "running_text" else "document"
     cap = f"guessing ({bound['width']:.3f})" if unit == "document" else f"{bound['width']:.1f} nats"
     if bound["capped"] and "uncapped" not in bound:
         on += f", and none counted as worse than {cap}"
@@ -107,8 +98,8 @@ def _statement(report: Report, bound: Report, figures: Report) -> str:
         ends += ", and is itself no better than guessing." if bound["vacuous"] else "."
     lines = [
         f"This model's mean loss is {figures['measured']:.3f} nats per token {on}.",
-        f"{with_probability(report['delta'])}, its expected loss on {about} is {ends}",
-        caveat,
+        f"{with_probability(report['delta'])}, its {sentences.quantity(report)} is {ends}",
+        caveat(report),
     ]
     near = report.get("near_copies")
     if counted_as != "near_copies" and near and near["share"] > sentences.NOTABLE_SHARE:

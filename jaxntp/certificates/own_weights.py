@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import math
@@ -68,7 +69,7 @@ def of_run(protocol: Protocol, config: Config, corpus: data.Corpus, start: Repor
     standing = assumptions.held_out(protocol, config, corpus.record(), start, test_documents=test.size()[0])
     near = {"share": corpus.near_copy_share, "test_documents": len(corpus.test), "searched_share": 1.0}
     why_not_fresh = [str(corpus.held_out.reason)] if standing.counted_as == "near_copies" else []
-    return Text(test, corpus.train, standing, corpus.fingerprint, near, why_not_fresh + seen_text.warnings(test))
+    return Text(test, corpus.train, standing, corpus.fingerprint, near, why_not_fresh + seen_text.on_copies(test))
 
 
 def find_text(model: LanguageModel, sources: Sequence[str], reading: DataConfig) -> Text:
@@ -80,8 +81,11 @@ def find_text(model: LanguageModel, sources: Sequence[str], reading: DataConfig)
         if sources
         else None
     )
-    own = run and run.read_json("data.json")["stores"]["train"]["text_fingerprint"]
-    if run is not None and (store is None or store.text_fingerprint == own):
+    stores = run.read_json("data.json")["stores"] if run else {}
+    own = {each["text_fingerprint"]: split for split, each in stores.items()}
+    if run is not None and (store is None or store.text_fingerprint in own):
+        if store is not None and own[store.text_fingerprint] == "test":
+            reading, sources = dataclasses.replace(reading, test=tuple(sources)), ()
         corpus = hosts.together(lambda: data.reopen_corpus(run.path, reading, sources=sources))
         config = run.read_config()
         text = of_run(protocols.CURRENT, config, corpus, known_of_start(config, corpus, run))
@@ -90,7 +94,7 @@ def find_text(model: LanguageModel, sources: Sequence[str], reading: DataConfig)
         unseen = hosts.together(lambda: seen_text.other_text([model], store))
         test = Counted(unseen.held_out.documents, model.tokenizer)
         standing = assumptions.other_text(unseen.held_out, counted_documents=test.size()[0])
-        notes = seen_text.warnings(test) + assumptions.on_left_out(unseen.left_out)
+        notes = seen_text.on_copies(test) + assumptions.on_left_out(unseen.left_out)
         text = Text(test, None, standing, store.fingerprint, None, notes, unseen.left_out)
     hosts.require_same("the text to score", [text.fingerprint, *text.test.size()])
     return text
@@ -137,12 +141,14 @@ def certificates(
         bounds = [
             document_intervals.certificate(protocol, "betting", scores, limit=limit, **options) for limit in limits
         ]
+        if standing.counted_as == "near_copies":
+            bounds = [bound | {"target": "distinct_documents"} for bound in bounds]
     return {
         "bounds": [bound | {"assumptions": standing.assumptions} for bound in bounds],
         "withheld": [
             {"name": name, "target": protocol.kind(name).target, "reason": reason} for name, reason in withheld.items()
         ],
-        **({"counted_as": standing.counted_as} if protocol.headline else {}),
+        **({"counted_as": standing.counted_as, "read_limit": standing.read_limit} if protocol.headline else {}),
     }
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,6 @@ from jaxntp.certificates.sentences import NOTABLE_SHARE
 from jaxntp.config import Config
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-
-_log = logging.getLogger(__name__)
 
 
 def other_text(models: Sequence[LanguageModel], store: data.Store, offered: data.HeldOut | None = None) -> data.Unseen:
@@ -53,13 +50,10 @@ def of_start(config: Config, corpus: data.Corpus, run: RunFolder | None = None) 
     return {key: before.get(key) or value for key, value in found.items()}
 
 
-def warnings(test: Counted) -> list[str]:
-    """They are logged too."""
+def on_copies(test: Counted) -> list[str]:
     if (copies := test.copies()) <= NOTABLE_SHARE:
         return []
-    line = (
+    return [
         f"{copies:.1%} of the held-out documents are copies or near-copies of others, and count once. So the bounds "
         "describe distinct documents, and not the text with its repeats."
-    )
-    _log.warning("%s", line)
-    return [line]
+    ]

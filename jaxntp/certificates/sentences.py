@@ -9,6 +9,7 @@ Report = dict[str, Any]
 
 NOTABLE_SHARE = 0.01
 """Of copies or near-copies."""
+_HOWEVER_OFTEN = "however often it occurs"
 OWN_WEIGHTS = ("betting", "test_freedman")
 """The certificates that cover a model's own weights."""
 
@@ -39,6 +40,22 @@ def intervals(report: Report) -> list[Report]:
 def upper_end(bound: Report) -> float | None:
     """None where the cap cuts so much that a bound on the capped loss would mislead."""
     return bound.get("upper", bound["value"])
+
+
+def quantity(report: Report) -> str:
+    """What the headline's interval is about."""
+    if report.get("counted_as") == "running_text":
+        return "expected loss on a next token drawn anew after each of the held-out text's own contexts"
+    return f"mean loss over {population(report)}"
+
+
+def population(report: Report) -> str:
+    """The documents that held-out ones stand for. It ends in a clause, and so in a comma."""
+    limit = report.get("read_limit")
+    source = f"distinct documents like the source's first {limit:,}" if limit else "the source's distinct documents"
+    if report.get("counted_as") == "clusters":
+        return f"{source} that are unlike any in training, each cluster of near-copies counted once {_HOWEVER_OFTEN},"
+    return f"{source} that are not exact copies of one in training, each counted once {_HOWEVER_OFTEN},"
 
 
 def on_confidence(report: Report) -> str:
@@ -89,18 +106,19 @@ def on_change(report: Report) -> list[str]:
     if (gain := report.get("gain")) and gain["lower"] > 0:
         found.append(
             f"{with_probability(report['delta'])}, taking the better of the base and the fine-tuned model for each "
-            f"fresh document saves at least {rounded_down(gain['lower'], 3)} nats per token over the base. Their equal "
-            "mixture saves that, less ln 2 nats a document."
+            f"distinct document saves at least {rounded_down(gain['lower'], 3)} nats per token over the base. "
+            "Their equal mixture saves that, less ln 2 nats a document."
         )
     return found
 
 
 def _claim(bound: Report) -> str:
-    fresh = bound["target"] == "fresh_documents"
-    where = "a fresh document from the same source" if fresh else "a new token after the training text's own contexts"
+    what = "expected loss on a new token after the training text's own contexts"
+    if bound["target"] == "fresh_documents":
+        what = f"mean loss over the source's distinct documents, each counted once {_HOWEVER_OFTEN},"
     alpha = bound["smoothing"]
     how = f"predictions smoothed with α = {alpha:g}" if alpha else "no document counted as worse than guessing"
-    return f"expected loss on {where} is at most {rounded_up(bound['value'], 3)} nats per token ({how})"
+    return f"{what} is at most {rounded_up(bound['value'], 3)} nats per token ({how})"
 
 
 def _shortfall(bound: Report, unigram: float | None) -> str:

@@ -133,7 +133,7 @@ def _print_bounds(report: dict[str, Any]) -> None:
 
 
 def _terms(bound: dict[str, Any]) -> str:
-    terms, unit = bound["terms"], "documents" if bound["target"] == "fresh_documents" else "tokens"
+    terms, unit = bound["terms"], "documents" if "documents" in bound["target"] else "tokens"
     parts = [
         f"{terms['empirical']:.3f} measured{' with the cap' * bool(bound.get('capped'))} + {terms['gap']:.3f}",
         f"from {bound['samples']:,} {unit}",

@@ -41,7 +41,12 @@ def record_training(
         parts = list(corpus.parts("train").values()) or trained
         trained = [part.select(reached) for part, reached in zip(parts, mixture.reach(rows, seed), strict=True)]
     stores = corpus.record()["stores"]
-    own = trained_text(_about(stores) | {"rows": rows}, store, _positions(store, [*trained, corpus.tokenizer_share]))
+    apart = corpus.held_out.target is not None and corpus.held_out.method in ("near_copies", "end")
+    own = trained_text(
+        _about(stores) | {"rows": rows, "test_kept_apart": apart},
+        store,
+        _positions(store, [*trained, corpus.tokenizer_share]),
+    )
     write_record(run, [own, *(recorded[1:] if recorded else training_history(start))])
 
 
@@ -113,9 +118,23 @@ class Unseen(NamedTuple):
         return self.held_out.documents
 
 
-def unseen(runs: Iterable[epath.PathLike], store: Store, offered: HeldOut | None = None, remedy: str = "") -> Unseen:
-    """Those of the documents `offered`, by default the whole store, that none of the runs has seen."""
+def unseen(
+    runs: Iterable[epath.PathLike],
+    store: Store,
+    offered: HeldOut | None = None,
+    remedy: str = "",
+    *,
+    keep_own_test: bool = False,
+) -> Unseen:
+    """Those of the documents `offered`, by default the whole store, that none of the runs has seen.
+
+    A run's own data.test is like any other text, unless its split kept the near-copies of that out of training or
+    `keep_own_test` is set.
+    """
     offered, texts = offered or whole_store(store), [text for run in runs for text in training_history(run, store)]
+    for index, text in enumerate(texts):
+        if not (keep_own_test or text.about.get("test_kept_apart")):
+            texts[index] = text._replace(about=text.about | {"test": None})
     documents, found = offered.documents, overlap(texts, store, offered.documents)
     seen = np.isin(documents.hashes, documents.hashes[found.seen])  # with the rest of their clusters
     require(
@@ -160,7 +179,7 @@ def text_to_score(
         left_out = len(store.documents) - len(corpus.test) * (corpus.test_store is store)
         found = Unseen(corpus.held_out, left_out, None, corpus.test_store)
     else:
-        found = unseen([run], store, remedy=", or --keep-seen to score them all the same")
+        found = unseen([run], store, remedy=", or --keep-seen to score them all the same", keep_own_test=True)
     return found._replace(held_out=found.held_out._replace(documents=found.store.as_stored(found.documents)))
 
 

@@ -106,6 +106,7 @@ def test_each_bound_from_training_text_pays_for_the_changes_file_alone(tuned):
     assert bits < 900 and bounds["freedman"]["bits"] == pytest.approx(bits + 3)
 
     texts = data.reopen_corpus(run.path, run.config.data).train
+    texts = texts.select(~texts.repeats)
     rows = np.array([np.pad(texts[index], (0, 21 - texts.lengths[index])) for index in range(len(texts))])
     real = np.arange(20) < texts.lengths[:, None] - 1
     base, coded = (

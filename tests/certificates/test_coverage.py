@@ -58,14 +58,17 @@ class Model:
     def audit(self, params):
         return Audit(None, 1, 0, 1)
 
+    def log_probabilities(self, ids):
+        log_p = self.log_table[ids[:-1], ids[1:]]
+        for place, context in enumerate(self._contexts(ids), _MEMORIZED - 1):
+            if context in self.memory:
+                log_p[place] = np.log(0.9 * (self.memory[context] == ids[place + 1]) + 0.1 * np.exp(log_p[place]))
+        return log_p
+
     def scores(self, params, block, progress, terms):
         entropies, parts = special.entr(np.exp(self.log_table)).sum(1), []
         for index in range(len(block)):
-            ids = block[index]
-            log_p = self.log_table[ids[:-1], ids[1:]]
-            for place, context in enumerate(self._contexts(ids), _MEMORIZED - 1):
-                if context in self.memory:
-                    log_p[place] = np.log(0.9 * (self.memory[context] == ids[place + 1]) + 0.1 * np.exp(log_p[place]))
+            log_p = self.log_probabilities(ids := block[index])
             ones = np.ones(len(log_p))
             parts.append((scorer.Readings(log_p, ones, entropies[ids[:-1]], ones, ones), np.full(len(log_p), index)))
         return scorer.by_document(parts, block, self.protocol, terms)
@@ -118,21 +121,30 @@ def test_the_interval_holds_the_true_loss_on_a_document_unlike_any_in_training(c
         assert found.target == "fresh_documents" and 20 <= found.documents <= 60
         assert found.lower <= found.model.loss_on_a_new_document() <= found.upper < found.lower + 1
         assert found.lower <= found.measured <= found.upper
-    assert "each cluster of near-copies counted once" in found.statement and "unlike any in training" in found.statement
+    proved = found.statement.partition("With probability")[2].partition(" is between")[0]
+    assert "distinct documents that are unlike any in training, each cluster of near-copies counted once" in proved
 
 
 def test_snapshots_split_by_document_flatter_the_model_so_nothing_is_claimed_for_new_documents(certify):
     found = certify(snapshots(np.random.default_rng(0)), "data.split=document")
     assert found.upper < found.model.loss_on_a_new_document() - 1
-    assert found.target == "held_out_contexts" and "nothing of documents unlike" in found.statement
+    assert found.target == "distinct_documents" and "nothing of new kinds of text" in found.statement
 
 
-def test_a_corpus_that_is_one_cluster_gets_an_interval_for_its_own_contexts_alone(certify):
-    rng = np.random.default_rng(0)
-    page = walks(rng, 1)[0]
-    found = certify([f"{page} {number}" for number in range(200)])
-    assert found.target == "held_out_contexts" and found.lower <= found.measured <= found.upper
-    assert "near-copies on both sides" in found.statement and "new document" not in found.statement
+def test_on_one_template_the_interval_holds_the_mean_over_distinct_documents_that_were_not_trained_on(certify):
+    for rng in map(np.random.default_rng, range(3)):
+        texts = [f"Your order has been shipped and its tracking number is {n}" for n in rng.choice(10**5, 500, False)]
+        found = certify(list(rng.choice(texts, 2500)))
+        trained = {bytes(found.corpus.train[index][1:-1].tolist()).decode() for index in range(len(found.corpus.train))}
+        others = [np.array([BEGIN, *text.encode(), END], np.int32) for text in texts if text not in trained]
+        assert found.lower <= np.mean([-found.model.log_probabilities(ids).mean() for ids in others]) <= found.upper
+    assert found.target == "distinct_documents" and "near-copies in training" in found.statement
+
+
+def test_where_reading_stopped_early_the_statement_is_about_the_start_of_the_source(certify):
+    texts = walks(np.random.default_rng(0), 100)
+    assert "like the source's first 63 " in certify(texts, "data.max_documents=9").statement
+    assert "source's first" not in certify(texts, "data.max_documents=90").statement
 
 
 def test_on_one_markov_chain_in_one_file_the_interval_holds_the_expected_loss_after_the_held_out_contexts(certify):

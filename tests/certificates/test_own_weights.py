@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import string
+import types
 
 import jax
 import numpy as np
@@ -15,10 +16,11 @@ from scipy import special, stats
 import jaxntp
 from jaxntp import UserError, data
 from jaxntp.bounds import mean_interval
-from jaxntp.certificates import headline, own_weights, sentences
+from jaxntp.certificates import headline, own_weights, seen_text, sentences
 from jaxntp.config import MeshConfig
 from jaxntp.data.documents import Cut, make_document
 from jaxntp.hardware.mesh import build_mesh
+from jaxntp.runs.folder import RunFolder
 
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "a", "mat", "猫"]
 CAP = math.log(258)
@@ -143,10 +145,29 @@ def test_near_copies_of_training_text_are_not_certified_or_compared_even_with_no
         jaxntp.certify(run, source)
 
 
-def test_repeats_count_once_with_a_warning(model, fresh, tmp_path, caplog):
+def test_a_runs_own_test_file_of_near_copies_is_no_more_unseen_when_it_is_given_as_data(tiny_settings, tmp_path):
+    rng = np.random.default_rng(0)
+    pages = ["".join(row) for row in rng.choice(list(string.ascii_lowercase), (20, 200))]
+    train, test = (write(tmp_path / f"{name}.jsonl", [page + name for page in pages]) for name in "ab")
+    config = jaxntp.configure(
+        None, dict(word.split("=") for word in tiny_settings) | {"data.train": str(train), "data.test": str(test)}
+    )
+    corpus, run = data.open_corpus(config.data, vocab_size=258), RunFolder.at(tmp_path / "run")
+    mixture = data.Mixture([data.training_rows(corpus.train, 16, "pack")], [1])
+    data.record_training(run.path, corpus, mixture, rows=1, seed=0, start=None)
+    corpus.save(run.path)
+    run.write_config(config)
+    model = types.SimpleNamespace(run=run, tokenizer=corpus.tokenizer)
+    moved = shutil.copy(test, tmp_path / "moved.jsonl")
+    assert own_weights.find_text(model, [str(moved)], config.data).standing.counted_as == "near_copies"
+    with pytest.raises(UserError, match="trained on all 20"):
+        seen_text.other_text([model], corpus.test_store)
+
+
+def test_repeats_count_once_with_a_note(model, fresh, tmp_path):
     report = jaxntp.certify(model, write(tmp_path / "repeats.jsonl", fresh[1][:30] + fresh[1][:1] * 30))
     assert report["bounds"][0]["samples"] == 30
-    assert "50.0% of the held-out documents are copies" in caplog.text and "distinct" in report["notes"][0]
+    assert "50.0% of the held-out documents are copies" in report["notes"][0]
 
 
 def test_nan_is_refused(model, fresh):

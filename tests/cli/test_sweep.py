@@ -163,7 +163,9 @@ def test_the_proved_intervals_share_delta_and_are_the_same_in_json_csv_and_on_th
     words, out, _, cells = swept
     finished = [cell for cell in cells if cell["status"] == "finished"]
     alone = jaxntp.certify(out / finished[0]["folder"], compress=False, delta=0.05 / 6)["headline"]
-    assert finished[0]["headline"] == pytest.approx(alone | {"delta": 0.05 / 6})
+    assert finished[0]["headline"] == pytest.approx(
+        alone | {"delta": 0.05 / 6, "counted_as": "clusters", "read_limit": None}
+    )
     printed = " ".join(command(*words[:-1], "--out", out)[1].split())
     for cell, row in zip(finished, table(out, "proved"), strict=True):
         assert [float(row[key]) for key in ("lower", "delta")] == [cell["headline"]["lower"], 0.05 / 6]

@@ -126,3 +126,12 @@ def test_a_sweep_of_an_earlier_release_keeps_its_long_warmup_for_new_seeds(sweep
         (run / name).touch()
     cells = with_recorded_defaults(folder, sweep_of("train.steps: 5", seeds=[0, 1])).cells
     assert [cell.config.train.with_fitting_warmup().warmup_steps for cell in cells] == [20, 20]
+
+
+def test_a_new_sweep_may_not_vary_max_documents_but_a_stored_one_goes_on(sweep_of, tmp_path):
+    folder, varied = RunFolder.at(tmp_path / "sweep"), sweep_of("grid: {data.max_documents: [50, 200]}")
+    with pytest.raises(UserError, match=r"own tokenizer and test split.*data\.fraction"):
+        record_sweep(folder, varied)
+    record_sweep(folder, sweep_of("data.max_documents: 200\ngrid: {data.fraction: [0.25, 1]}"))
+    record_sweep(folder, varied)
+    assert read_sweep(folder) == varied

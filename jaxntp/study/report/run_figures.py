@@ -18,14 +18,19 @@ from jaxntp.study.report.page import Column, Page
 LOSS = "loss (nats per token)"
 HOLLOW = "Lines are on a fixed sample; a hollow last point is on more of the text, or all."
 _ABOUT = {
-    "betting by document": "own weights, a new document",
-    "betting by token": "own weights, new text",
+    "betting by document": "own weights, documents alike",
+    "betting by token": "own weights, tokens alike",
     "test_freedman": "own weights, a new next token",
     "held_out": "compressed, a new document, from test text",
     "document": "compressed, a new document, from training text",
     "token": "compressed, a new next token, weaker",
     "freedman": "compressed, a new next token",
     "training_betting": "rounded change, a new document",
+}
+_PROVED_FOR = {
+    "fresh_documents": "new documents",
+    "distinct_documents": "near-copies",
+    "held_out_contexts": "these contexts",
 }
 _BEHIND = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 
@@ -72,7 +77,7 @@ def _draw_headline(panel: Axes, headline: dict[str, Any], end: int) -> None:
     for level, marker in ((lower, "_"), (top, "^" if upper is None else "_")):
         panel.plot(at, level, color=color, marker=marker, ms=10 if marker == "_" else 6, mew=2)
     panel.plot(at, measured, "o", color="k", ms=3.5)
-    about = "a new document" if headline["target"] == "fresh_documents" else "these contexts"
+    about = _PROVED_FOR[headline["target"]]
     ends = (
         f"at least {rounded_down(lower, 3)}" if upper is None else f"{rounded_down(lower, 3)} to {rounded_up(upper, 3)}"
     )

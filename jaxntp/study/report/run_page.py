@@ -166,7 +166,7 @@ def _add_norms(page: Page, config: Config, history: History, measured: Json | No
 
 def _add_bounds(page: Page, config: Config, formulas: list[Json], proved: Json | None) -> None:
     issued, guessing = proved["bounds"] if proved else [], math.log(config.model.vocabulary)
-    unigram = proved["unigram"] if proved else None
+    unigram = proved["unigram"] if proved else math.inf
     if issued:
         marks = [
             Mark(

@@ -157,6 +157,12 @@ def record_sweep(folder: RunFolder, sweep: Sweep) -> None:
     before = read_sweep(folder) if (folder.path / RECORD).exists() else None
     if before == sweep:
         return
+    limits = {(cell.config.data.training_sources, cell.config.data.max_documents) for cell in sweep.cells}
+    require(
+        before is not None or len(limits) == len({sources for sources, _ in limits}),
+        "The runs of this sweep differ in data.max_documents, so each would read other text and get its own tokenizer "
+        "and test split. Give all runs the largest value, and vary data.fraction.",
+    )
     folders = {cell.folder for cell in sweep.cells}
     for cell in before.cells if before else ():
         if RunFolder(folder.path / cell.folder).holds_run():

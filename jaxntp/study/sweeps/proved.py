@@ -5,21 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jaxntp.certificates.sentences import counted, with_probability
+from jaxntp.certificates.headline import caveat
+from jaxntp.certificates.sentences import counted, quantity, with_probability
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.sweeps.design import FORMAT_VERSION, Sweep
 
 DELTA = 0.05
 RECORD = "proved.json"
 """In the folder of a cell whose summary spent more than its share: the sweep has grown since, or is an old one."""
-
-_TARGETS = {
-    "fresh_documents": (
-        "the expected loss on a new document from the held-out text's source that is no copy of one in training, with "
-        "all documents weighing alike and those that the split keeps together counted once"
-    ),
-    "held_out_contexts": "the expected loss of a next token drawn anew after each context of the held-out text",
-}
 
 
 def share(sweep: Sweep) -> float:
@@ -28,13 +21,15 @@ def share(sweep: Sweep) -> float:
 
 
 def read(run: RunFolder, most: float) -> dict[str, Any] | None:
-    """A finished cell's `headline` with its `delta`, if it has one for its last weights that spends at most `most`."""
+    """A finished cell's `headline` with its `delta` and counting, if one of its last weights spends at most `most`."""
     records = [summary := run.read_json("summary.json")]
     if (run.path / RECORD).exists():
         records.append(run.read_versioned(RECORD, FORMAT_VERSION))
     for record in records:
         if "headline" in record and record["steps"] == summary["steps"] and record["certificate"]["delta"] <= most:
-            return record["headline"] | {"delta": record["certificate"]["delta"]}
+            return record["headline"] | {
+                key: record["certificate"].get(key) for key in ("delta", "counted_as", "read_limit")
+            }
     return None
 
 
@@ -43,13 +38,16 @@ def statement(headlines: Sequence[dict[str, Any] | None]) -> str:
     issued = [each for each in headlines if each and each["lower"] is not None]
     lines = []
     if issued:
-        targets = dict.fromkeys(each["target"] for each in issued)
+        targets = dict.fromkeys(
+            f"The target {each['target']} is the {quantity(each).rstrip(',')}. {caveat(each)}".strip()
+            for each in issued
+        )
         lines += [
             f"{with_probability(DELTA)}, "
             + (f"all {len(issued):,} intervals hold at once." if len(issued) > 1 else "the one interval holds."),
             "Each is about one trained model, not about other seeds.",
-            *(f"The target {target} is {_TARGETS[target]}." for target in targets),
-            "An upper end caps each loss, and is left out where that would put it below the measured one.",
+            *targets,
+            "An upper end caps each loss, and is left out where the cap cuts too much.",
         ]
     if refused := sum(each is not None for each in headlines) - len(issued):
         lines.append(f"Nothing is proved for {counted(refused, 'cell')}; a cell's summary.json says why.")
