@@ -146,7 +146,7 @@ def norms(page: Page, history: History) -> None:
     with page.figure("norms", caption, columns=3, height=2.3) as (figure, axes):
         shown = {
             "B (weight size)": column(history.rows, "norms/B"),
-            "C in each batch (attention score)": column(history.rows, "norms/C"),
+            "C in each batch": column(history.rows, "norms/C"),
             "ln s_L (amplification)": products,
         }
         for panel, (label, values) in zip(axes, shown.items(), strict=True):
