@@ -20,9 +20,6 @@ class Accelerator(NamedTuple):
     has_bfloat16: bool = True
 
 
-H100_BANDWIDTH = 3_352_320_000_000
-"""Bytes a second between an H100 SXM and its memory."""
-
 _V5E, _V5P, _V6E = Accelerator(197e12, 16), Accelerator(459e12, 96), Accelerator(918e12, 32)
 
 # Whole names only: cards that share a prefix differ (the H100s), and a MIG slice has a fraction of its card's peak.

@@ -1,16 +1,14 @@
-"""A run's record of an optimizer that was given in Python, so that no other can continue it."""
+"""A run's record of an optimizer that was given in Python, so that one with another state cannot continue it."""
 
 from __future__ import annotations
 
 import hashlib
-import logging
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-import jaxntp
 from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.config.loading import FORMAT_VERSION
@@ -19,13 +17,11 @@ from jaxntp.model.decoder import Params, param_shapes
 from jaxntp.runs.folder import RunFolder
 from jaxntp.training.optimizer import Optimizer
 
-_log = logging.getLogger(__name__)
-
 RECORD = "optimizer.json"
 
 
 def describe_optimizer(given: Optimizer, model: ModelConfig) -> dict[str, Any] | None:
-    """What tells one optimizer from another: its state's layout, and its update as a program with its constants."""
+    """The names and shapes in the optimizer's state. An optimizer that cannot update this model is refused."""
     if given is None:
         return None
     require(
@@ -40,7 +36,7 @@ def describe_optimizer(given: Optimizer, model: ModelConfig) -> dict[str, Any] |
 
     try:
         state = jax.eval_shape(optimizer.init, params)
-        traced = jax.jit(update).trace(params, state, params, jax.ShapeDtypeStruct((), jnp.float32))
+        jax.eval_shape(update, params, state, params, jax.ShapeDtypeStruct((), jnp.float32))
     except Exception as error:  # the user's code may raise anything
         raise UserError(
             f"The optimizer cannot update this model ({type(error).__name__}: {error}). Under jit, it is given the "
@@ -50,9 +46,7 @@ def describe_optimizer(given: Optimizer, model: ModelConfig) -> dict[str, Any] |
     return {
         "format_version": FORMAT_VERSION,
         "states": list(dict.fromkeys(_state_names(jax.tree.structure(state)))),
-        "layout": _digest(repr(layout)),
-        "program": _digest(traced.lower(lowering_platforms=("cpu",)).as_text()),
-        "versions": {each.__name__: each.__version__ for each in (jaxntp, jax, optax)},
+        "layout": hashlib.sha256(repr(layout).encode()).hexdigest(),
     }
 
 
@@ -64,7 +58,7 @@ def write_optimizer(run: RunFolder, described: dict[str, Any] | None) -> None:
 
 
 def require_same_optimizer(run: RunFolder, described: dict[str, Any] | None) -> None:
-    """Another version of JAX writes the same update as another program, so then only the layout can be compared."""
+    """Only the state is compared. Settings that it does not hold, such as the learning rate, are the caller's."""
     if not (run.path / RECORD).exists():
         return require(
             described is None,
@@ -76,22 +70,10 @@ def require_same_optimizer(run: RunFolder, described: dict[str, Any] | None) -> 
     remedy = "To resume it, give the same one to jaxntp.train(config, out, optimizer=...); or use another folder."
     if described is None:
         raise UserError(f"{own}, which is missing. {remedy}")
-    comparable = described["versions"] == stored["versions"]
-    require(described["layout"] == stored["layout"], f"{own}, and this one has another state. {remedy}")
-    require(
-        not comparable or described["program"] == stored["program"],
-        f"{own}, and this one computes another update, such as at another learning rate. {remedy}",
-    )
-    if not comparable:
-        _log.warning("%s under other versions of the libraries, so its settings could not be compared", own)
-    return None
+    return require(described["layout"] == stored["layout"], f"{own}, and this one has another state. {remedy}")
 
 
 def _state_names(tree: Any) -> list[str]:
     kind, _ = tree.node_data() or (tuple, None)
     own = [] if kind.__module__ == "builtins" or not tree.num_leaves else [kind.__name__]
     return own + [name for child in tree.children() for name in _state_names(child)]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

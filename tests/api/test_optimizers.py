@@ -22,15 +22,14 @@ def unusual(rate=0.01):
 
 
 @pytest.mark.slow
-def test_a_users_optimizer_resumes_bit_for_bit_on_a_mesh_and_no_other_resumes_it(
+def test_a_users_optimizer_resumes_bit_for_bit_on_a_mesh_and_none_with_another_state_does(
     configure, tiny_settings, tmp_path, command
 ):
     config = configure({"mesh.fsdp": 2, "mesh.tensor": 2, "train.steps": 5, "model.layers": 1})
     whole = jaxntp.train(config, tmp_path / "whole", optimizer=unusual(), callbacks=[lambda row: row["step"] == 4])
     broken = jaxntp.train(config, tmp_path / "run", optimizer=unusual(), callbacks=[lambda row: row["step"] == 2])
-    for other, message in ((optax.lion(0.01), "another state"), (unusual(0.02), "another update")):
-        with pytest.raises(jaxntp.UserError, match=message):
-            jaxntp.train(config, broken, optimizer=other)
+    with pytest.raises(jaxntp.UserError, match="another state"):
+        jaxntp.train(config, broken, optimizer=optax.lion(0.01))
     status, _, err = command("train", *tiny_settings, "train.steps=5", "model.layers=1", "--out", broken.path)
     assert status == 2 and "ScaleByLionState" in err and "missing" in err and "optimizer=" in err
     assert broken.checkpoints == [2]

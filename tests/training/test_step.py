@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.hlo_costs import operations
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import build_mesh, place_batch
@@ -15,6 +14,7 @@ from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model.execution import PRODUCTS, Execution
 from jaxntp.training.from_config import abstract_state, init_state, loss_and_gradient, make_step
 from jaxntp.training.optimizer import learning_rate_schedule
+from tests.training.collectives import collectives
 
 MODEL = ModelConfig(layers=2, heads=4, width=32, vocab_size=64, mlp_width=48)
 CONFIG = Config(MODEL, DataConfig(seq_len=16), TrainConfig(steps=3, batch_size=8, warmup_steps=0, learning_rate=1e-3))
@@ -118,7 +118,7 @@ def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_
     config, mesh = dataclasses.replace(CONFIG, model=model), build_mesh(MeshConfig(1, 4, 1), model)
     step = make_step(config, Execution("reference", mesh=mesh, logits_per_chunk=1024), microbatch=4, rows=100)
     program = step.lower(abstract_state(config, mesh), random_batch(SEGMENTS, 16, 256)).compile()
-    sent = [each for each in operations(program.as_text()) if each.communicated]
+    sent = collectives(program.as_text())
     head = 256 * 32 * 4
     assert 2 * head <= sum(each.times * each.communicated for each in sent if "/loss/" in each.source) < 2.1 * head
     assert [each.times for each in sent if "reduce_max" in each.source] == [1]

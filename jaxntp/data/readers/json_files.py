@@ -18,7 +18,10 @@ _LIST_OF_OBJECTS = re.compile(r'"\s*:\s*\[\s*\{')
 
 
 def is_json_lines(file: TextFile, field: str) -> bool:
-    """Every layout goes by `.json`: C4's files hold lines, the miniNTP authors' a list, and SQuAD's an object."""
+    """The name cannot tell: in `.json`, C4 has an object on each line, the miniNTP authors a list, SQuAD one object.
+
+    `json_records` reads all three, but only line by line can a broken record be skipped and the next one found.
+    """
     while (head := file.read(2**16)).isspace():
         pass
     first, _, rest = head.strip().partition("\n")

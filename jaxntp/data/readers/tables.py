@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import csv
 import itertools
 import logging
 import re
@@ -26,19 +26,16 @@ _REMEDY = (
 )
 
 
-def _own_csv_module() -> Any:
-    """A second instance of the standard parser. Its limit on a field is set for a module, not for a reader."""
-    spec: Any = importlib.util.find_spec("_csv")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(RECORD_LIMIT)
-    return module
+def _next_row(reader: Iterator[list[str]]) -> list[str]:
+    """The limit on a field's size is set for the whole process, so it is raised only while a row is parsed."""
+    previous = csv.field_size_limit(RECORD_LIMIT)
+    try:
+        return next(reader)
+    finally:
+        csv.field_size_limit(previous)
 
 
-_CSV = _own_csv_module()
-
-
-class _Top(NamedTuple):
+class _Layout(NamedTuple):
     dialect: dict[str, Any]
     width: int
     column: int
@@ -52,14 +49,18 @@ def csv_records(opened: Callable[[], TextFile], field: str, delimiters: str, quo
 
     pyarrow's reader would take a file that is cut off inside quotes for a whole one.
     """
-    if (top := _find_top(opened(), field, delimiters)) is None:
+    if (layout := _find_layout(opened(), field, delimiters)) is None:
         return
     if quoting == "auto":
-        quoting = _quoting_of_tsv(_from(opened(), top.line), top.width) if top.dialect["delimiter"] == "\t" else "csv"
+        quoting = (
+            _quoting_of_tsv(_from(opened(), layout.line), layout.width)
+            if layout.dialect["delimiter"] == "\t"
+            else "csv"
+        )
     file, faults, widths = opened(), list[Bad](), list[int]()
 
     def checked_lines() -> Iterator[str]:
-        for number, line in _from(file, top.line + top.has_header):
+        for number, line in _from(file, layout.line + layout.has_header):
             if fault := file.fault(line, number):
                 if len(line) > RECORD_LIMIT:
                     raise UserError(fault.message)
@@ -68,20 +69,20 @@ def csv_records(opened: Callable[[], TextFile], field: str, delimiters: str, quo
                 widths.append(line.count("\t") + 1)
             yield line
 
-    style = _CSV.QUOTE_NONE if quoting == "none" else _CSV.QUOTE_MINIMAL
-    rows = _CSV.reader(checked_lines(), strict=True, quoting=style, **top.dialect)
+    style = csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL
+    rows = csv.reader(checked_lines(), strict=True, quoting=style, **layout.dialect)
     while True:
-        where = file.at(top.line + top.has_header + rows.line_num)
+        where = file.at(layout.line + layout.has_header + rows.line_num)
         widths.clear()
         try:
-            row = next(rows)
+            row = _next_row(rows)
         except StopIteration:
             return
-        except _CSV.Error as error:
+        except csv.Error as error:
             # Where the next record starts is unknown after this, so it cannot be skipped.
             problem = too_long(where) if "field limit" in str(error) else f"{where}: the quoting is broken ({error})."
             raise UserError(f"{problem} {_REMEDY}") from None
-        if len(widths) > 1 and set(widths) == {top.width}:
+        if len(widths) > 1 and set(widths) == {layout.width}:
             raise UserError(
                 f"{where}: these {len(widths)} lines are one record if quotes enclose a field, and {len(widths)} if "
                 "quotes are text. Give --quoting csv for the first, or --quoting none (data.quoting) for the second."
@@ -91,11 +92,11 @@ def csv_records(opened: Callable[[], TextFile], field: str, delimiters: str, quo
             faults.clear()
         elif not any(map(str.strip, row)):
             continue
-        elif len(row) < top.width or any(row[top.width :]):
-            first = "the header" if top.has_header else "the first"
-            yield Bad(f"{where}: the record has {len(row)} fields and {first} {top.width}. {_REMEDY}")
+        elif len(row) < layout.width or any(row[layout.width :]):
+            first = "the header" if layout.has_header else "the first"
+            yield Bad(f"{where}: the record has {len(row)} fields and {first} {layout.width}. {_REMEDY}")
         else:
-            yield row[top.column], Cut.WHOLE
+            yield row[layout.column], Cut.WHOLE
 
 
 def _from(file: TextFile, line: int) -> Iterator[tuple[int, str]]:
@@ -115,7 +116,7 @@ def _quoting_of_tsv(lines: Iterable[tuple[int, str]], width: int) -> Quoting:
     return "none" if lone else "csv" if doubled else "auto"
 
 
-def _find_top(file: TextFile, field: str, delimiters: str) -> _Top | None:
+def _find_layout(file: TextFile, field: str, delimiters: str) -> _Layout | None:
     """The first line that names `field`, with the delimiter by which it does. A title or notes may stand above it.
 
     A `field` that is a number, and no name in the first line, is the column of a table without a header.
@@ -132,7 +133,7 @@ def _find_top(file: TextFile, field: str, delimiters: str) -> _Top | None:
                     raise UserError(f"{file.at(number)}: two columns are named {name!r}. Rename one of them.")
                 if above:
                     _log.info("%s names the columns; the lines above it are left out", file.at(number))
-                return _Top(dialect, len(names), names.index(name), number, has_header=True)
+                return _Layout(dialect, len(names), names.index(name), number, has_header=True)
         if field.isdecimal():
             return _without_header(file, number, line, int(field), delimiters)
         above.append((number, line))
@@ -150,21 +151,21 @@ def _readings(line: str, delimiters: str) -> Iterator[tuple[dict[str, Any], list
     for delimiter in delimiters:
         spaced = line.count(delimiter + " ") == line.count(delimiter) > 0
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-        yield dialect, next(_CSV.reader([line], **dialect))
+        yield dialect, _next_row(csv.reader([line], **dialect))
 
 
 def _continues(above: list[tuple[int, str]], number: int, dialect: dict[str, Any], names: list[str]) -> bool:
     """Whether a line is one more row of a table that has begun, in which a cell happens to spell the field."""
     adjoining = (line for back, (at, line) in enumerate(reversed(above), 1) if at == number - back)
     lines = (line for line in adjoining if not line.startswith("#") and f"{dialect['delimiter']} " not in line)
-    rows = (next(_CSV.reader([line], **dialect)) for line in lines)
+    rows = (_next_row(csv.reader([line], **dialect)) for line in lines)
     return any(len(row) == len(names) > 1 and all(row[1:]) for row in rows)
 
 
-def _without_header(file: TextFile, number: int, line: str, column: int, delimiters: str) -> _Top:
+def _without_header(file: TextFile, number: int, line: str, column: int, delimiters: str) -> _Layout:
     """No header shows that spaces after a delimiter are no part of the text, so they are kept."""
     splits = {
-        each: next(_CSV.reader([line], delimiter=each)) if each != "\t" else line.split(each) for each in delimiters
+        each: _next_row(csv.reader([line], delimiter=each)) if each != "\t" else line.split(each) for each in delimiters
     }
     delimiter = next(
         (each for each in delimiters if len(splits[each]) >= max(column, 1 + (each != delimiters[0]))), None
@@ -172,4 +173,4 @@ def _without_header(file: TextFile, number: int, line: str, column: int, delimit
     if delimiter is None or not column:
         most = max(map(len, splits.values()))
         raise UserError(f"{file.at(number)}: there is no column {column}. Give --field a number from 1 to {most}.")
-    return _Top({"delimiter": delimiter}, len(splits[delimiter]), column - 1, number, has_header=False)
+    return _Layout({"delimiter": delimiter}, len(splits[delimiter]), column - 1, number, has_header=False)

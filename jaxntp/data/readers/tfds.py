@@ -91,14 +91,14 @@ def _built(name: str) -> Any:
     # Looking a name up among the community's datasets would ask a bucket.
     with visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]):
         # TFDS imports its older builders in one loop that stops in silence at the first missing library.
-        with _unseen():
+        with _quietly():
             with contextlib.suppress(ImportError):
                 importlib.import_module(f"tensorflow_datasets.text.{name.partition('/')[0]}")
             builder = tfds.builder(name)
             prepared = builder.is_prepared()
         if not prepared:
             _log.info("downloading and building %s%s in %s", PREFIX, name, builder.data_dir)
-            with _unseen():
+            with _quietly():
                 builder.download_and_prepare(
                     file_format="array_record", download_config=tfds.download.DownloadConfig(try_download_gcs=False)
                 )
@@ -110,7 +110,7 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 
 @contextlib.contextmanager
-def _unseen() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
     """TFDS prints, warns of its own new folder, draws bars and takes from `random`. Its switches are all global."""
     from tensorflow_datasets.core.utils import tqdm_utils
 

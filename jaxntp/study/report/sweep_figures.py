@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,10 @@ from jaxntp.study import style
 from jaxntp.study.report.page import Page
 from jaxntp.study.report.run_figures import HOLLOW, LOSS, plot_evaluations
 from jaxntp.study.sweeps import keys, scaling
-from jaxntp.study.sweeps.results import Axis, Run, Seed
+from jaxntp.study.sweeps.results import Axis, Run
 
 Families = dict[Axis, list[Run]]
 _MOST_SERIES = len(style.COLORS)
-_RADAR: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
-    "final train loss": lambda train, test: train[-1],
-    "final\ntest\nloss": lambda train, test: test[-1],
-    "least test loss": lambda train, test: test.min(),
-    "mean gap": lambda train, test: (test - train).mean(),
-    "final\ngap": lambda train, test: test[-1] - train[-1],
-}
 
 
 def _groups(runs: list[Run], families: Families) -> list[tuple[str, list[tuple[str, Run]]]]:
@@ -97,36 +89,6 @@ def curves(page: Page, runs: list[Run], families: Families) -> None:
             panel.set_ylabel(LOSS)
         kinds = [Line2D([], [], color="k", ls=dashes, label=name) for name, dashes in (("test", "-"), ("train", "--"))]
         figure.legend(handles=kinds, loc="outside upper center", ncols=2)
-
-
-def radar(page: Page, runs: list[Run], families: Families) -> None:
-    caption = (
-        "As the paper's Figure 3, of whose five measures the final gap stands in for one that we could not read. Each "
-        "is a mean over seeds at the test length, scaled from the worst run (inner ring) to the best (outer ring)."
-    )
-
-    def measures(seed: Seed) -> list[float]:
-        losses = (
-            np.array([row[f"eval/{split}_loss"] for row in seed.history.evaluations]) for split in ("train", "test")
-        )
-        train, test = losses
-        return [measure(train, test) for measure in _RADAR.values()]
-
-    values = {run.name: np.mean(list(map(measures, run.seeds)), axis=0) for run in runs}
-    worst, span = np.max(list(values.values()), axis=0), np.ptp(list(values.values()), axis=0)
-    angles, groups = np.linspace(0, 2 * np.pi, len(_RADAR) + 1), _groups(runs, families)
-    with page.figure("radar", caption, subplot_kw={"projection": "polar"}, **_layout(len(groups), 3.1)) as (_, axes):
-        for panel, (title, members) in zip(axes, groups, strict=False):
-            for index, (label, run) in enumerate(members):
-                scores = np.divide(worst - values[run.name], span, out=np.ones(len(_RADAR)), where=span > 0)
-                panel.plot(angles, [*scores, scores[0]], label=label, ms=3, **style.series(index))
-            panel.set(theta_offset=np.pi / 2, theta_direction=-1, ylim=(-0.25, 1.08))
-            panel.set_xticks(angles[:-1], list(_RADAR), fontsize=7)
-            panel.set_yticks([0, 0.5, 1], [])
-            panel.spines["polar"].set_visible(False)
-            panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), fontsize=7.5, title=title)
-        for panel in axes[len(groups) :]:
-            panel.remove()
 
 
 def gaps(page: Page, families: Families, exponents: dict[Axis, scaling.Exponent]) -> None:

@@ -15,7 +15,10 @@ from jaxntp.study.report.page import Column, Page
 from jaxntp.study.sweeps import keys, measures, scaling
 from jaxntp.study.sweeps.results import AXES, Axis, Results, Run, family, read_results
 
-OPTIONAL_FILES = ("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf", *key_sections.OPTIONAL_FILES)
+OPTIONAL_FILES = (
+    *("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf", *key_sections.OPTIONAL_FILES),
+    *("radar.png", "radar.pdf"),  # of an earlier release
+)
 _LARGEST_EXPONENT = 700
 
 
@@ -67,8 +70,6 @@ def build(folder: RunFolder) -> Page:
     _add_runs(page, runs)
     page.heading("Test lengths")
     _add_lengths(page, results)
-    page.heading("Five measures")
-    sweep_figures.radar(page, runs, varied)
     page.heading("How the gap scales")
     if varied:
         sweep_figures.gaps(page, varied, exponents)
