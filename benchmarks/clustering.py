@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.prepare import in_new_process
 from jaxntp.data import ByteTokenizer, Documents
-from jaxntp.data.store.sketching import Sketches, write_sketches
+from jaxntp.data.store.sketch_files import Sketches, write_sketches
 
 MOST_GROWTH = 1.5
 COPIES = {"unrelated": 1, "snapshots": 10, "all alike": 2**62}

@@ -12,7 +12,8 @@ from jaxntp.config import DataConfig
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.model import DEFAULT_VOCAB_SIZE
 from jaxntp.data.dataset_splits import sources_by_split
-from jaxntp.data.locations import in_bucket, located
+from jaxntp.data.locations import located
+from jaxntp.storage import in_bucket
 
 _MOST_SHARES = 2**20
 

@@ -15,7 +15,7 @@ from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder
-from jaxntp.runs.paths import is_remote
+from jaxntp.storage import in_bucket
 
 if TYPE_CHECKING:
     from jaxntp.runs.language_model import LanguageModel
@@ -97,4 +97,4 @@ def report(folder: epath.PathLike, *, progress: bool = False) -> Path | epath.Pa
 
 
 def _for_users(path: epath.Path) -> Path | epath.Path:
-    return path if is_remote(path) else Path(path)
+    return path if in_bucket(path) else Path(path)

@@ -50,7 +50,7 @@ def sweep(
 
             from jaxntp import hosts  # A list of the cells needs no JAX.
             from jaxntp.study.report import write_report
-            from jaxntp.study.sweeps.running import run_sweep
+            from jaxntp.study.sweeps.runner import run_sweep
 
             folder = RunFolder.at(out)
             for row, status in zip(rows.values(), run_sweep(folder, planned, rows), strict=True):

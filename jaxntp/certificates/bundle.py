@@ -16,7 +16,8 @@ from jaxntp.certificates import protocols
 from jaxntp.config import Config
 from jaxntp.data import TOKENS_FOLDER
 from jaxntp.runs import compressed
-from jaxntp.runs.folder import RunFolder, write_whole
+from jaxntp.runs.folder import RunFolder
+from jaxntp.storage import write_file
 
 if TYPE_CHECKING:
     from jaxntp.certificates.scorer import Scores
@@ -53,14 +54,14 @@ def write(
     bundle.write_json("data.json", corpus.record())
     sources = {key: getattr(corpus.config, key) for key in ("train", "test", "mixture")}
     bundle.write_config(dataclasses.replace(config, data=dataclasses.replace(config.data, **sources)))
-    write_whole(bundle.path / ".gitattributes", b"* -text\n")  # or git on Windows would change the line ends
-    write_whole(bundle.path / compressed.NAME, weights)
+    write_file(bundle.path / ".gitattributes", b"* -text\n")  # or git on Windows would change the line ends
+    write_file(bundle.path / compressed.NAME, weights)
     table = np.column_stack([scores.tokens, scores.sums]).astype("<f8") if scores else np.empty((0, 0))
     in_scores = np.s_[1 : 2 + len(report["protocol"]["tops"])]
-    write_whole(bundle.path / SCORES, table[:, in_scores].tobytes())
-    write_whole(bundle.path / TERMS, np.delete(table, in_scores, axis=1).tobytes())
+    write_file(bundle.path / SCORES, table[:, in_scores].tobytes())
+    write_file(bundle.path / TERMS, np.delete(table, in_scores, axis=1).tobytes())
     bundle.write_json(REPORT, report)
-    write_whole(bundle.path / SUMS, b"".join(_sums(bundle.path)))
+    write_file(bundle.path / SUMS, b"".join(_sums(bundle.path)))
 
 
 def _remove_leftovers(folder: epath.Path) -> None:

@@ -4,15 +4,15 @@ from jaxntp.data.batches import training_batches
 from jaxntp.data.corpus import TOKENS_FOLDER, Corpus, absolute_sources, open_corpus
 from jaxntp.data.dataset_splits import token_shards, with_own_splits
 from jaxntp.data.held_out import HeldOut
-from jaxntp.data.mixing import Mixture
+from jaxntp.data.mixture import Mixture
 from jaxntp.data.rows import Rows, scoring_rows, stream_rows, training_rows
 from jaxntp.data.run_corpus import reopen_corpus, store_to_score
 from jaxntp.data.statistics import describe_documents, describe_packings, unigram_loss
 from jaxntp.data.store.format import Documents, Store
-from jaxntp.data.store.preparing import open_store, prepare, prepared_store
+from jaxntp.data.store.preparation import open_store, prepare, prepared_store
 from jaxntp.data.store.shares import join_shares, prepare_share
 from jaxntp.data.tokenizers.kinds import SPACE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
-from jaxntp.data.tokenizers.loading import TOKENIZER_FILES, holds_tokenizer, load_tokenizer
+from jaxntp.data.tokenizers.lookup import TOKENIZER_FILES, holds_tokenizer, load_tokenizer
 from jaxntp.data.tokenizers.training import LARGEST_VOCABULARY
 from jaxntp.data.training_overlap import (
     Unseen,

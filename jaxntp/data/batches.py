@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from jaxntp.batch import Batch
-from jaxntp.data.mixing import Mixture
+from jaxntp.data.mixture import Mixture
 from jaxntp.data.rows import Rows
 
 _READ_AHEAD = 4

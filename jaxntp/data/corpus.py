@@ -28,14 +28,14 @@ from jaxntp.data.splits import near_copies_in, split
 from jaxntp.data.statistics import describe_documents, describe_packings
 from jaxntp.data.store.cache import copy_store
 from jaxntp.data.store.format import FORMAT_VERSION, Documents, Store
-from jaxntp.data.store.pooling import by_part, open_pool
-from jaxntp.data.store.preparing import open_store, prepared_store
-from jaxntp.data.store.sketching import sketches_of
+from jaxntp.data.store.mixtures import by_part, open_pool
+from jaxntp.data.store.preparation import open_store, prepared_store
+from jaxntp.data.store.sketch_files import sketches_of
 from jaxntp.data.tokenizers.kinds import Tokenizer
-from jaxntp.data.tokenizers.loading import load_tokenizer
+from jaxntp.data.tokenizers.lookup import load_tokenizer
 from jaxntp.data.tokenizers.training import check_vocabulary
-from jaxntp.data.writes import write_file
 from jaxntp.errors import UserError
+from jaxntp.storage import write_file
 
 _log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from jaxntp.config.data import DataConfig
 from jaxntp.data.locations import located
 from jaxntp.data.readers.discovery import absolute, files_by_split, is_dataset, selection, source_files
-from jaxntp.data.readers.own_splits import HELD_OUT, splits_by_name
 from jaxntp.data.readers.records import MissingSource
+from jaxntp.data.readers.split_names import HELD_OUT, splits_by_name
 from jaxntp.data.store.format import holds_store
 
 _log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jaxntp.data.locations import Place, Stamp, in_bucket, stamp
-from jaxntp.data.writes import write_file
+from jaxntp.data.locations import Place, Stamp, stamp
 from jaxntp.machine import cache_folder
+from jaxntp.storage import in_bucket, write_file
 
 _REMEMBER_ABOVE = 2**24
 _CLOCK_TICK_NS = 2 * 10**9

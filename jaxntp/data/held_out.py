@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxntp.data.documents import Cut
 from jaxntp.data.store.format import Documents, Store
-from jaxntp.data.store.sketching import Method, sketches_of
+from jaxntp.data.store.sketch_files import Method, sketches_of
 
 Target = Literal["fresh_documents", "held_out_contexts"]
 

@@ -12,8 +12,8 @@ from typing import Any
 from etils import epath
 
 from jaxntp import progress
-from jaxntp.data.writes import NO_ROOM, failed_write
 from jaxntp.errors import UserError
+from jaxntp.storage import NO_ROOM, failed_write
 
 _FILE_ENDINGS = (".json", ".model", ".spm", ".vocab", ".txt", ".tiktoken", ".bin", ".safetensors", ".yaml")
 

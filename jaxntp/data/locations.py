@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from etils import epath
 
 from jaxntp.errors import UserError
+from jaxntp.storage import in_bucket
 
 Place: TypeAlias = Path | epath.Path
 
@@ -19,10 +20,6 @@ class Stamp(NamedTuple):
 
     size: int
     version: tuple[Any, ...]
-
-
-def in_bucket(place: epath.PathLike) -> bool:
-    return "://" in os.fspath(place)
 
 
 def located(name: epath.PathLike) -> Place:

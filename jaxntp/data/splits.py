@@ -21,13 +21,13 @@ from jaxntp.data.documents import HASHES
 from jaxntp.data.held_out import in_clusters, in_reading_order, whole_store
 from jaxntp.data.near_copies import have_near_copies
 from jaxntp.data.store.format import Documents, Store, among
-from jaxntp.data.store.sketching import Method, sketches_of
+from jaxntp.data.store.sketch_files import Method, sketches_of
 from jaxntp.data.store.tokenizer_share import in_first_half, offsets_in_parts
 from jaxntp.data.token_clusters import clustered, token_labels
 from jaxntp.data.tokenizers.kinds import ByteTokenizer, Fit, Tokenizer
-from jaxntp.data.writes import write_file
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
+from jaxntp.storage import write_file
 
 Origin = Literal["not_fitted", "held_out", "saw_test", "saw_train", "unknown"]
 _DOCUMENTS_AT_ONCE = 2**18

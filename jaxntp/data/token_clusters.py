@@ -26,8 +26,8 @@ from jaxntp.data.near_copies import (
 )
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.tokenizers.kinds import Tokenizer
-from jaxntp.data.writes import write_file
 from jaxntp.machine import cache_folder
+from jaxntp.storage import write_file
 
 _PHRASE_BYTES, _LEAST_PHRASE_TOKENS = 16, 4
 _LIKENESS = Likeness(band_size=3, least_agreeing=32)

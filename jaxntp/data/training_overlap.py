@@ -16,12 +16,12 @@ from jaxntp.config.data import DataConfig
 from jaxntp.config.loading import load_config
 from jaxntp.data.corpus import RECORD_FILE, Corpus
 from jaxntp.data.held_out import HeldOut, whole_store
-from jaxntp.data.mixing import Mixture
+from jaxntp.data.mixture import Mixture
 from jaxntp.data.run_corpus import run_corpus, store_to_score, trained_store
 from jaxntp.data.splits import split
 from jaxntp.data.store.format import Documents, Store, read_versioned
 from jaxntp.data.tokenizers.kinds import INFO_FILE, Tokenizer
-from jaxntp.data.tokenizers.loading import load_tokenizer
+from jaxntp.data.tokenizers.lookup import load_tokenizer
 from jaxntp.data.training_record import TrainedText, overlap, read_record, trained_text, unknown_text, write_record
 
 _log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from jaxntp.data.digests import digest_of
 from jaxntp.data.near_copies import SIGNATURE_SIZE, have_near_copies
 from jaxntp.data.sketches import mostly_found
 from jaxntp.data.store.format import FORMAT_VERSION, Documents, Store, read_versioned
-from jaxntp.data.store.sketching import sketches_of
-from jaxntp.data.writes import copy_file, replacing, write_file
+from jaxntp.data.store.sketch_files import sketches_of
+from jaxntp.storage import copy_file, replacing, write_file
 
 FOLDER = "seen"
 _INDEX = "seen.json"

@@ -17,8 +17,8 @@ from jaxntp.data.dataset_splits import token_shards
 from jaxntp.data.readers.sources import Text
 from jaxntp.data.readers.token_shards import Shard
 from jaxntp.data.store.format import FORMAT_VERSION, Documents, among, read_versioned
-from jaxntp.data.store.preparing import open_store
-from jaxntp.data.writes import write_file
+from jaxntp.data.store.preparation import open_store
+from jaxntp.storage import write_file
 
 _log = logging.getLogger(__name__)
 

@@ -20,13 +20,13 @@ from jaxntp.hf.pretrained import WEIGHTS
 from jaxntp.hf.weights import to_tensors
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.paths import is_remote
+from jaxntp.storage import in_bucket
 
 
 def free_folder(out: epath.PathLike) -> Path:
     """The absolute path of `out`, if an export may go there."""
     path = RunFolder.at(out).path
-    require(not is_remote(path), f"{path} is in a bucket. Give --out a local folder, and copy that.")
+    require(not in_bucket(path), f"{path} is in a bucket. Give --out a local folder, and copy that.")
     require(
         not path.exists() or (path.is_dir() and not any(path.iterdir())),
         f"{path} already exists and was left as it is. Give --out a new or empty folder.",

@@ -1,8 +1,8 @@
 """Weight norms and Lipschitz products for any pytree. Everything here works under jit, vmap and sharding."""
 
-from jaxntp.norms.constraints import constrain_norms
 from jaxntp.norms.matrices import distances, frobenius_norms, power_iteration, spectral_norms, stable_ranks
 from jaxntp.norms.products import log_layer_factors, log_lipschitz_product, log_spectral_product, rho, tau
+from jaxntp.norms.projection import constrain_norms
 from jaxntp.norms.transform import read_norms, track_norms
 
 __all__ = [

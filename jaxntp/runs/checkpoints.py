@@ -21,9 +21,9 @@ from etils import epath
 from jaxntp import hosts
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
-from jaxntp.runs.checkpoint_files import merged, require_readable
-from jaxntp.runs.orbax_failures import FailureFilter, cause_of
-from jaxntp.runs.paths import LiteralPath, is_remote
+from jaxntp.runs.orbax_adapter import FailureFilter, cause_of, merged, require_readable
+from jaxntp.runs.paths import LiteralPath
+from jaxntp.storage import in_bucket
 
 _log = logging.getLogger(__name__)
 _SPARE_BYTES = 2**20
@@ -100,7 +100,7 @@ class CheckpointWriter:
 
     def _require_room(self, size: int) -> None:
         """Better than finding out part way, from each of Orbax's threads and with no room left for the logs."""
-        if not is_remote(self._folder) and (free := shutil.disk_usage(self._folder).free) < size + _SPARE_BYTES:
+        if not in_bucket(self._folder) and (free := shutil.disk_usage(self._folder).free) < size + _SPARE_BYTES:
             raise OSError(f"the disk is full ({free / 1e6:,.1f} MB free, {(size + _SPARE_BYTES) / 1e6:,.1f} needed)")
 
 

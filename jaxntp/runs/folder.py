@@ -6,9 +6,8 @@ import contextlib
 import dataclasses
 import json
 import os
-import uuid
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from etils import epath
 
@@ -16,7 +15,8 @@ from jaxntp.config import Config
 from jaxntp.config.checks import require_known_version
 from jaxntp.config.loading import RUN_LENGTH, dump_config, load_config
 from jaxntp.errors import UserError
-from jaxntp.runs.paths import is_remote, require_usable
+from jaxntp.runs.paths import require_usable
+from jaxntp.storage import in_bucket, write_file
 
 LOCK_NAME = ".lock"
 
@@ -41,30 +41,22 @@ MAY_CHANGE = (
 """Keys that change how a run is computed or recorded, but not what it computes."""
 
 
-def write_whole(path: epath.Path, content: bytes) -> None:
-    """A reader sees the old file or the new one. An object store does that itself, and cannot rename."""
-    if is_remote(path):
-        path.write_bytes(content)
-        return
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")  # the cells of a sweep may write at once
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def fresh_listings() -> contextlib.AbstractContextManager[object]:
-    """Other hosts and TensorStore write in a bucket too, so a client that remembered listings would be out of date.
+@contextlib.contextmanager
+def fresh_listings() -> Iterator[None]:
+    """Other hosts and TensorStore write in a bucket too, so a client that cached listings would be out of date.
 
     epath keeps the client that it first opens, and takes no options but fsspec's own settings.
     """
     from fsspec.config import conf
 
-    return mock.patch.dict(conf, gcs=conf.get("gcs", {}) | {"use_listings_cache": False})
+    before = conf.get("gcs")
+    conf["gcs"] = (before or {}) | {"use_listings_cache": False}
+    try:
+        yield
+    finally:
+        conf.pop("gcs", None)
+        if before is not None:
+            conf["gcs"] = before
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +66,9 @@ class RunFolder:
     @classmethod
     def at(cls, location: epath.PathLike) -> RunFolder:
         path = epath.Path(location)
-        if not is_remote(location):
+        if not in_bucket(location):
             path = epath.Path(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111
-            if is_remote(path):  # such as /gs/home
+            if in_bucket(path):  # such as /gs/home
                 raise UserError(f"Orbax would take the folder {location} for {path}. Reach it by a symbolic link.")
             return cls(path)
         if not os.fspath(path).startswith("gs://"):
@@ -90,7 +82,7 @@ class RunFolder:
         return load_config(os.fspath(self.path / "config.yaml"))
 
     def write_config(self, config: Config) -> None:
-        write_whole(self.path / "config.yaml", dump_config(config).encode())
+        write_file(self.path / "config.yaml", dump_config(config).encode())
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -104,7 +96,7 @@ class RunFolder:
         return content
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        write_whole(self.path / name, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+        write_file(self.path / name, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
     def require_ours(self) -> None:
         """Refuse a path that cannot hold a run, or holds anything but a run or a start that was killed early."""

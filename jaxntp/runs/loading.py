@@ -19,7 +19,7 @@ from jaxntp.model.decoder import Params, param_shapes
 from jaxntp.runs import compressed, compressed_change
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.paths import is_remote
+from jaxntp.storage import in_bucket
 
 _log = logging.getLogger(__name__)
 _CHOICES = "Give the --out of a `jaxntp train`, a Hugging Face folder, or a hub id such as openai-community/gpt2."
@@ -36,7 +36,7 @@ def load_sharded(model: epath.PathLike, placement: Placement | None = None, step
         return _load_compressed(run, placement)
     name = os.fspath(model)
     if any((run.path / file).exists() for file in ("config.json", *ADAPTER_FILES)):
-        require(not is_remote(run.path), f"{name} is in a bucket. Copy a Hugging Face folder to a local disk first.")
+        require(not in_bucket(run.path), f"{name} is in a bucket. Copy a Hugging Face folder to a local disk first.")
         return read_pretrained(name, lambda files: Path(run.path), placement)
     require(not run.path.exists(), f"{name} is not a folder that holds a run or a config.json. {_CHOICES}")
     require(hub.is_hub_id(model, needs_owner=True), f"{name} does not exist. {_CHOICES}")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from etils import epath
 
-from jaxntp.data import locks
+from jaxntp import locks
 from jaxntp.runs.folder import LOCK_NAME
-from jaxntp.runs.paths import is_remote
+from jaxntp.storage import in_bucket
 
 
 @contextlib.contextmanager
@@ -19,9 +19,9 @@ def sole_writer(folder: epath.Path) -> Iterator[Callable[[], None]]:
 
     Local folders that were made only to hold the lock are removed again.
     """
-    made = [] if is_remote(folder) else [path for path in (folder, *folder.parents) if not path.exists()]
+    made = [] if in_bucket(folder) else [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    hold = locks.lease if is_remote(folder) else locks.exclusive
+    hold = locks.lease if in_bucket(folder) else locks.exclusive
     refusal = f"Another process is training in {folder}. Stop it first, or give --out another folder."
     unused = False
     try:
@@ -31,7 +31,7 @@ def sole_writer(folder: epath.Path) -> Iterator[Callable[[], None]]:
             finally:
                 unused = all(entry.name == LOCK_NAME for entry in folder.iterdir())
     finally:
-        if unused and not is_remote(folder):
+        if unused and not in_bucket(folder):
             with contextlib.suppress(OSError):  # another run has begun beside this one
                 Path(folder, LOCK_NAME).unlink(missing_ok=True)
                 for path in made:

@@ -17,7 +17,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from jaxntp.errors import UserError
-from jaxntp.runs.paths import is_remote
+from jaxntp.storage import in_bucket
 
 NAME = "metrics.jsonl"
 
@@ -61,7 +61,7 @@ class MetricsLog:
         self.followers: list[Callable[[int, dict[str, float]], None]] = []
         """Each is given the step and the values of every point that TensorBoard gets."""
         self._resources = contextlib.ExitStack()
-        remote = is_remote(folder)
+        remote = in_bucket(folder)
         self._local = Path(self._resources.enter_context(tempfile.TemporaryDirectory()) if remote else folder)
         if remote and step:
             (folder / NAME).copy(self._local / NAME)
@@ -104,7 +104,7 @@ class MetricsLog:
     def sync(self) -> None:
         """Make the rows so far outlive this machine. A checkpoint must never be ahead of them."""
         os.fsync(self._rows.fileno())
-        if is_remote(self._folder):
+        if in_bucket(self._folder):
             for file in (self._local / NAME, *self._local.glob("tensorboard/*")):
                 (self._folder / file.relative_to(self._local)).write_bytes(file.read_bytes())
 

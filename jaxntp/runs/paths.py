@@ -12,6 +12,7 @@ from typing import Self
 from etils import epath
 
 from jaxntp.errors import UserError
+from jaxntp.storage import in_bucket
 
 _CHECKPOINT_BYTES = 200
 """What the name of a checkpoint's file adds to the run's path, at most."""
@@ -25,10 +26,6 @@ _UNUSABLE_IN_BUCKETS = {
     r"[*?\[]": "one of * ? [, which a bucket's client takes for a pattern when it moves or deletes files",
     r"[#\t\r\n]": "a #, a tab or a line break, which Orbax drops from a bucket's address",
 }
-
-
-def is_remote(path: epath.PathLike) -> bool:
-    return "://" in os.fspath(path)
 
 
 class LiteralPath(type(epath.Path())):  # type: ignore[misc]
@@ -48,9 +45,9 @@ class LiteralPath(type(epath.Path())):  # type: ignore[misc]
 def require_usable(path: epath.Path) -> None:
     """Refuse an absolute path under which checkpoints would be lost, or could not be written."""
     name = os.fspath(path).replace(os.sep, "/")
-    rules = _UNUSABLE | (_UNUSABLE_IN_BUCKETS if is_remote(path) else {})
+    rules = _UNUSABLE | (_UNUSABLE_IN_BUCKETS if in_bucket(path) else {})
     problems = [problem for pattern, problem in rules.items() if re.search(pattern, name)]
-    longest = (4096 if sys.platform == "linux" and not is_remote(path) else 1024) - _CHECKPOINT_BYTES
+    longest = (4096 if sys.platform == "linux" and not in_bucket(path) else 1024) - _CHECKPOINT_BYTES
     if len(os.fsencode(name)) > longest:
         problems.append(f"more than {longest:,} bytes")
     if problems:

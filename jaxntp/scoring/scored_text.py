@@ -16,7 +16,7 @@ from jaxntp.data.readers.files import File
 from jaxntp.data.readers.plain_text import FEW_FILES
 from jaxntp.data.readers.sources import Text
 from jaxntp.data.store.format import Documents
-from jaxntp.data.store.preparing import prepared_store
+from jaxntp.data.store.preparation import prepared_store
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.errors import UserError
 

@@ -16,8 +16,8 @@ from jaxntp.model.decoder import Params
 from jaxntp.model.execution import Execution
 from jaxntp.model.lipschitz import chain
 from jaxntp.model.weight_norms import head_matrices, squared_rows
-from jaxntp.norms.constraints import clip_singular_values, shrinking
 from jaxntp.norms.matrices import spectral_norms_of
+from jaxntp.norms.projection import clip_singular_values, shrinking
 from jaxntp.training.tracking import Metrics
 from jaxntp.training.whole_matrices import map_whole
 

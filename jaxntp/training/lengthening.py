@@ -12,7 +12,8 @@ from jaxntp.config.checks import require
 from jaxntp.hardware import attention
 from jaxntp.runs import metrics
 from jaxntp.runs.checkpoints import Items, restore_newest, saved_steps
-from jaxntp.runs.folder import RunFolder, write_whole
+from jaxntp.runs.folder import RunFolder
+from jaxntp.storage import write_file
 from jaxntp.training import optimizer_record
 
 _log = logging.getLogger(__name__)
@@ -52,13 +53,13 @@ def rewind(run: RunFolder, stored: Config, corpus: data.Corpus, state: Items) ->
 
 def _keep(run: RunFolder, shorter: RunFolder, stored: Config, corpus: data.Corpus, steps: list[int]) -> None:
     (shorter.path / "checkpoints").mkdir(parents=True, exist_ok=True)
-    write_whole(shorter.path / "checkpoints" / ".keep", b"")  # an object store has no empty folders to move into
+    write_file(shorter.path / "checkpoints" / ".keep", b"")  # an object store has no empty folders to move into
     corpus.save(shorter.path)
     data.copy_record(run.path, shorter.path)
     shorter.write_config(stored)
     for name in _COPIED:
         if (run.path / name).exists() and not shorter.is_finished():
-            write_whole(shorter.path / name, (run.path / name).read_bytes())
+            write_file(shorter.path / name, (run.path / name).read_bytes())
     for name in (*_MOVED, *(f"checkpoints/{step}" for step in steps)):
         if (run.path / name).exists():
             _move(run.path / name, shorter.path / name)

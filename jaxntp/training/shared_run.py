@@ -14,10 +14,10 @@ from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
 from jaxntp.runs import checkpoints
-from jaxntp.runs.dashboard import Dashboard
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.lock import sole_writer
 from jaxntp.runs.metrics import MetricsLog
+from jaxntp.runs.wandb_logger import Dashboard
 
 _log = logging.getLogger(__name__)
 

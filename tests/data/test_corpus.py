@@ -9,7 +9,7 @@ import pytest
 
 from jaxntp.config import DataConfig
 from jaxntp.data import absolute_sources, documents_to_score, load_tokenizer, open_corpus, reopen_corpus
-from jaxntp.data.store import preparing, tokenizer_share
+from jaxntp.data.store import preparation, tokenizer_share
 from jaxntp.errors import UserError
 
 
@@ -113,7 +113,7 @@ def test_the_record_says_what_is_known_of_the_tokenizers_origin(tmp_path, jsonl,
 def test_the_cache_goes_by_content_and_mends_itself(jsonl, prose, cache, monkeypatch):
     first = contents(corpus_of(jsonl(prose(50))))
     with monkeypatch.context() as patch:
-        patch.delattr(preparing, "write_arrays")
+        patch.delattr(preparation, "write_arrays")
         assert contents(corpus_of(jsonl(prose(50), "copy.jsonl"))) == first
     tokens = next(cache.glob("corpora/*/tokens.bin"))
     tokens.write_bytes(tokens.read_bytes()[::-1])
@@ -172,7 +172,7 @@ def test_a_run_with_a_test_source_is_scored_on_that_when_given_its_training_text
 
 def test_a_prepared_corpus_is_its_text_and_refuses_another_tokenizer(run, tmp_path):
     _, config, corpus = run
-    preparing.prepare(config.train, tmp_path / "store", config, 300)
+    preparation.prepare(config.train, tmp_path / "store", config, 300)
     assert contents(corpus_of(tmp_path / "store", fraction=0.5)) == contents(corpus)
     with pytest.raises(UserError, match=r"store was prepared with another tokenizer \(sentencepiece.*\(bytes"):
         documents_to_score([str(tmp_path / "store")], load_tokenizer("bytes"), config)
@@ -183,7 +183,7 @@ def test_a_prepared_corpus_is_its_text_and_refuses_another_tokenizer(run, tmp_pa
 
 def test_a_newer_format_is_refused_by_name(run, tmp_path):
     folder, config, _ = run
-    preparing.prepare(config.train, tmp_path / "store", config, 300)
+    preparation.prepare(config.train, tmp_path / "store", config, 300)
     for path in (folder / "data.json", tmp_path / "store" / "corpus.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     with pytest.raises(UserError, match=r"data\.json has format_version 2"):

@@ -19,7 +19,7 @@ from jaxntp.data import (
     reopen_corpus,
     with_own_splits,
 )
-from jaxntp.data.readers.own_splits import splits_by_name
+from jaxntp.data.readers.split_names import splits_by_name
 from jaxntp.errors import UserError
 
 LAYOUTS = [

@@ -15,7 +15,7 @@ from jaxntp.config.data import DataConfig, MixturePart
 from jaxntp.config.loading import load_config
 from jaxntp.data import near_copies, token_clusters
 from jaxntp.data.sketches import Sketcher
-from jaxntp.data.store import sketching, tokenizer_share
+from jaxntp.data.store import sketch_files, tokenizer_share
 from jaxntp.data.store.format import SKETCH_FILES
 
 LETTERS = np.array(list(string.ascii_lowercase))
@@ -166,7 +166,7 @@ def test_a_corpus_prepared_without_sketches_is_sketched_once_and_keeps_its_token
     test = names(corpus, corpus.test)
     assert test and not test & (names(corpus, corpus.train) | names(corpus, corpus.tokenizer_share))
     assert corpus.record()["held_out"]["tokenizer_took_clusters"] and sorted(store.iterdir()) == files
-    monkeypatch.delattr(sketching, "Sketcher")
+    monkeypatch.delattr(sketch_files, "Sketcher")
     assert data.open_corpus(config, vocab_size=300).record() == corpus.record()
 
 
@@ -176,7 +176,7 @@ def test_a_start_on_a_prepared_corpus_sketches_nothing_and_damaged_sketches_are_
     data.prepare([jsonl(families(50, 2))], tmp_path / "store", DataConfig(), 300)
     config = DataConfig(train=(str(tmp_path / "store"),))
     with monkeypatch.context() as patch:
-        patch.delattr(sketching, "Sketcher")
+        patch.delattr(sketch_files, "Sketcher")
         record = data.open_corpus(config, vocab_size=300).record()
     (tmp_path / "store" / "clusters.bin").write_bytes(bytes(800))
     assert data.open_corpus(config, vocab_size=300).record() == record

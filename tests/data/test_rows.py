@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxntp.data import Documents, scoring_rows, training_batches, training_rows, unigram_loss
-from jaxntp.data.shuffling import shuffled
+from jaxntp.data.shuffle import shuffled
 from jaxntp.data.statistics import describe_documents, describe_packings
 
 SIZES = st.lists(st.integers(2, 40), min_size=1, max_size=30)

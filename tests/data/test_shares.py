@@ -10,7 +10,7 @@ import tokenizers
 import jaxntp
 from jaxntp.data import Store, digests
 from jaxntp.data.locations import Stamp
-from jaxntp.data.store import shares, writing
+from jaxntp.data.store import shares, writer
 from jaxntp.data.tokenizers import kinds
 from jaxntp.errors import UserError
 
@@ -140,7 +140,7 @@ def test_a_bucket_path_that_its_client_would_take_for_a_pattern_is_refused(jsonl
 
 
 def test_the_number_of_cores_changes_no_file(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_CHARACTERS_PER_CORE", 500)
+    monkeypatch.setattr(writer, "_CHARACTERS_PER_CORE", 500)
     for cores in (1, 5):
         for module in (writing, kinds):
             monkeypatch.setattr(module, "cores", lambda cores=cores: cores)

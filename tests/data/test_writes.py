@@ -7,8 +7,8 @@ import pytest
 
 from jaxntp.config import DataConfig
 from jaxntp.data import load_tokenizer, open_corpus, prepare, reopen_corpus
-from jaxntp.data.writes import writing
 from jaxntp.errors import UserError
+from jaxntp.storage import writing
 
 resource = pytest.importorskip("resource")
 TOO_LARGE = r"\S* could not be written \(File too large\).*ulimit -f"

@@ -8,8 +8,9 @@ import threading
 import pytest
 from etils import epath
 
+from jaxntp import locks
 from jaxntp.config import DataConfig
-from jaxntp.data import load_tokenizer, locks, prepare
+from jaxntp.data import load_tokenizer, prepare
 from jaxntp.errors import UserError
 from jaxntp.runs.lock import sole_writer
 
@@ -20,7 +21,7 @@ def flock(*arguments):
     raise OSError(int(sys.argv[1]), "no locks here")
 if int(sys.argv[1]):
     fcntl.flock, socket.gethostname = flock, lambda: "another-node"
-from jaxntp.data import locks
+from jaxntp import locks
 locks.HEARTBEAT_SECONDS = 0.05
 with locks.exclusive(epath.Path(sys.argv[2]), "busy"):
     print("held", flush=True)

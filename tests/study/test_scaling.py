@@ -9,9 +9,9 @@ from scipy import stats
 
 from jaxntp.config import Config, DataConfig, ModelConfig, TrainConfig
 from jaxntp.study.history import History
-from jaxntp.study.report import key_sections
+from jaxntp.study.report import sweep_sections
 from jaxntp.study.report.page import Page
-from jaxntp.study.sweeps import keys, measures, running, scaling
+from jaxntp.study.sweeps import keys, measures, runner, scaling
 from jaxntp.study.sweeps.results import AXES, GROUPS, Run, Seed, family
 
 LENGTH, ROWS, SIZE = AXES
@@ -141,7 +141,7 @@ def test_one_seed_gives_no_interval_over_seeds_and_no_verdict():
     assert scaling.exponent(runs, LENGTH) == (pytest.approx((-0.5, -np.inf, np.inf)), -0.5, scaling.ONE_SEED)
 
     page = Page("")
-    key_sections.add_differences(page, runs, runs[0])
+    sweep_sections.add_differences(page, runs, runs[0])
     assert "so it gives no interval" in page.fragment() and "95% estimates" not in page.fragment()
 
 
@@ -191,9 +191,9 @@ def test_a_difference_is_covered_whether_seeds_documents_or_both_at_once_move_it
 def test_the_pieces_of_one_text_are_grouped_with_their_neighbours_and_near_copies_with_each_other():
     order = np.random.default_rng(0).permutation(3 * GROUPS)
     documents = types.SimpleNamespace(starts=5000 + 100 * order, hashes=(order % GROUPS).astype(np.uint64))
-    in_order = running.groups_of(documents, running_text=True)[order.argsort()]
+    in_order = runner.groups_of(documents, running_text=True)[order.argsort()]
     assert (np.diff(in_order) >= 0).all() and set(in_order) == set(range(GROUPS))
-    assert len(set(running.groups_of(documents, running_text=False)[order % GROUPS == 7])) == 1
+    assert len(set(runner.groups_of(documents, running_text=False)[order % GROUPS == 7])) == 1
 
 
 def test_the_lines_of_a_key_hold_all_else_fixed_and_end_with_it_unset():

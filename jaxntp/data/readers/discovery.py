@@ -19,10 +19,11 @@ from jaxntp.data import locations
 from jaxntp.data.locations import Place
 from jaxntp.data.readers import hf_datasets, tfds
 from jaxntp.data.readers.files import File
-from jaxntp.data.readers.own_splits import ALL, HELD_OUT, splits_by_name
 from jaxntp.data.readers.records import MissingSource
+from jaxntp.data.readers.split_names import ALL, HELD_OUT, splits_by_name
 from jaxntp.data.store.format import holds_store
 from jaxntp.errors import UserError
+from jaxntp.storage import in_bucket
 
 _log = logging.getLogger(__name__)
 
@@ -43,11 +44,11 @@ def selection(source: str) -> tuple[str, str | None]:
 
 
 def is_dataset(source: str) -> bool:
-    return source.startswith((tfds.PREFIX, hf_datasets.PREFIX)) and not locations.in_bucket(source)
+    return source.startswith((tfds.PREFIX, hf_datasets.PREFIX)) and not in_bucket(source)
 
 
 def absolute(source: str) -> str:
-    if source.startswith(tfds.PREFIX) or locations.in_bucket(source) or not source:
+    if source.startswith(tfds.PREFIX) or in_bucket(source) or not source:
         return source
     if source.startswith(hf_datasets.PREFIX):
         return hf_datasets.absolute(source)
@@ -79,7 +80,7 @@ def _of_source(source: str, config: DataConfig, streaming: bool) -> Iterator[tup
     """Each with what identifies it."""
     if not is_dataset(source):
         for file in source_files(source, config):
-            yield file.name if locations.in_bucket(file.path) else file.path.resolve(), file
+            yield file.name if in_bucket(file.path) else file.path.resolve(), file
     elif streaming and hf_datasets.Streamed.can_read(source):
         yield absolute(source).removesuffix(":train"), hf_datasets.Streamed(source)
     else:
@@ -161,7 +162,7 @@ def _folder_files(folder: Place, config: DataConfig, warn: Callable[..., None], 
     """
     if saved := _saved_dataset(folder):
         return [File(path, config) for path in saved]
-    if locations.in_bucket(folder):
+    if in_bucket(folder):
         found = [File(path, config, stamp) for path, stamp in _objects(folder).items()]
     else:
         found = [File(path, config) for path in _files(Path(folder))]

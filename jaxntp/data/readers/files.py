@@ -14,12 +14,12 @@ from typing import IO, Any
 
 from jaxntp.config.data import BeforeShards, DataConfig, FirstReading
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.locations import Place, Stamp, in_bucket, stamp
-from jaxntp.data.readers import columns, json_files, tables
-from jaxntp.data.readers.end_markers import Sections
-from jaxntp.data.readers.plain_text import text_records, text_stream
+from jaxntp.data.locations import Place, Stamp, stamp
+from jaxntp.data.readers import csv_files, json_files, parquet_files
+from jaxntp.data.readers.plain_text import Sections, text_records, text_stream
 from jaxntp.data.readers.records import Record, TextFile, zstd
 from jaxntp.errors import UserError
+from jaxntp.storage import in_bucket
 
 
 def _zstd(stream: IO[bytes]) -> Any:
@@ -139,14 +139,14 @@ class File:
                 "Unpack or export it to plain text, JSON, CSV, TSV or Parquet."
             )
         if self._extension == ".arrow":
-            return columns.arrow_records(opened(), self.name, config.field, config.encoding)
+            return parquet_files.arrow_records(opened(), self.name, config.field, config.encoding)
         match self.format if config.format == "auto" else config.format:
             case "parquet":
-                return columns.parquet_records(opened(), self.name, config.field, config.encoding)
+                return parquet_files.parquet_records(opened(), self.name, config.field, config.encoding)
             case "json":
                 by_line = json_files.is_json_lines(text(), config.field)
                 return (json_files.json_lines_records if by_line else json_files.json_records)(text(), config.field)
             case "csv" | "tsv" as kind:
                 delimiters = ",;\t" if kind == "csv" else "\t,;"
-                return tables.csv_records(lambda: text(""), config.field, delimiters, config.quoting)
+                return csv_files.csv_records(lambda: text(""), config.field, delimiters, config.quoting)
         return text_records(text(), config.documents, few=few, markers=not earlier)

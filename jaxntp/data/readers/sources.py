@@ -1,4 +1,4 @@
-"""Some sources as a stream of documents."""
+"""`Text`: the documents of a list of sources, whatever their formats, and the digest by which they are cached."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import hashlib
 import itertools
+import pickle
+import tempfile
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,12 +24,12 @@ from jaxntp.data.readers.files import File
 from jaxntp.data.readers.hf_datasets import Streamed
 from jaxntp.data.readers.plain_text import FEW_FILES
 from jaxntp.data.readers.records import SKIP_HINT, Bad, CutFile
-from jaxntp.data.readers.spool import DocumentSpool
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.readers.token_shards import Shard, linked, no_tokenizer
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.errors import UserError
-from jaxntp.machine import cores
+from jaxntp.machine import cache_folder, cores
+from jaxntp.storage import writing
 
 STANDARD_LIBRARY = "the standard library"
 
@@ -185,3 +189,32 @@ def _with_shards(parts: list[Part], tokenizer: Tokenizer | int | None, config: D
         raise no_tokenizer(next(iter(files.values())).name)
     shards = iter(linked(list(files.values()), tokenizer, config))
     return [next(shards) if index in files else part for index, part in enumerate(parts)]
+
+
+class DocumentSpool:
+    """Documents that are read from their source once, and after that from a temporary file in the cache."""
+
+    def __init__(self, documents: Iterable[Document], advance: Callable[[int], None]) -> None:
+        folder, digest = cache_folder(), hashlib.sha256()
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.count = 0
+        for document in documents:
+            text = document.text.encode()
+            ids = b"" if document.ids is None else document.ids.astype("<u4").tobytes()
+            digest.update(f"{document.cut.value} {len(text)} {len(ids)} ".encode() + text + ids)
+            with writing(folder):
+                pickle.dump(document, self._file)
+                self._file.flush()
+            self.count += 1
+            advance(1)
+        self.digest = digest_of(["documents", digest.hexdigest()])
+
+    def documents(self, stage: str) -> Iterator[Document]:
+        advance = progress.counter(stage, self.count)
+        self._file.seek(0)
+        for _ in range(self.count):
+            yield pickle.load(self._file)
+            advance(1)

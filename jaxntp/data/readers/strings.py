@@ -13,9 +13,9 @@ from typing import IO
 from jaxntp.config.data import DataConfig
 from jaxntp.data.digests import digest_of
 from jaxntp.data.readers.records import Record, field_text
-from jaxntp.data.writes import writing
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
+from jaxntp.storage import writing
 
 _LENGTH_BYTES = 8
 

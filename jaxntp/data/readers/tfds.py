@@ -15,9 +15,9 @@ from typing import Any
 from jaxntp.config.data import DataConfig
 from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.readers.records import Record, find_path, missing_field, record_text
-from jaxntp.data.writes import NO_ROOM, failed_write
 from jaxntp.errors import UserError
 from jaxntp.root_logger import root_logger_kept
+from jaxntp.storage import NO_ROOM, failed_write
 
 _log = logging.getLogger(__name__)
 

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxntp import progress
+from jaxntp import locks, progress
 from jaxntp.config.data import Split
-from jaxntp.data import locks
 from jaxntp.data.digests import digest_of, file_digest, remember_digest
 from jaxntp.data.locations import Place
 from jaxntp.data.readers.records import MissingSource
@@ -29,9 +28,9 @@ from jaxntp.data.store.format import (
     read_versioned,
 )
 from jaxntp.data.tokenizers.kinds import INFO_FILE, Tokenizer
-from jaxntp.data.writes import copy_file, write_file, writing
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
+from jaxntp.storage import copy_file, write_file, writing
 
 _log = logging.getLogger(__name__)
 

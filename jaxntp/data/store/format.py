@@ -13,7 +13,7 @@ import numpy as np
 from jaxntp.data.digests import file_digest
 from jaxntp.data.locations import Place
 from jaxntp.data.tokenizers.kinds import Tokenizer
-from jaxntp.data.tokenizers.loading import load_tokenizer
+from jaxntp.data.tokenizers.lookup import load_tokenizer
 from jaxntp.errors import UserError
 
 FORMAT_VERSION = 1

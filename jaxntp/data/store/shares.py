@@ -26,11 +26,11 @@ from jaxntp.data.digests import digest_of, file_digest
 from jaxntp.data.locations import Place
 from jaxntp.data.readers.sources import LeftOut, Text
 from jaxntp.data.store.format import FORMAT_VERSION, MANIFEST, SHARES, Store, read_versioned
-from jaxntp.data.store.preparing import prepare, text_to_prepare, write_text, written
-from jaxntp.data.store.writing import Encoded, encoded
+from jaxntp.data.store.preparation import prepare, text_to_prepare, write_text, written
+from jaxntp.data.store.writer import Encoded, encoded
 from jaxntp.data.tokenizers.kinds import Tokenizer
-from jaxntp.data.writes import replacing, write_file
 from jaxntp.errors import UserError
+from jaxntp.storage import replacing, write_file
 
 _log = logging.getLogger(__name__)
 PIECE_BYTES = 2**25

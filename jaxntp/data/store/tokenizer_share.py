@@ -14,8 +14,8 @@ from jaxntp.config.data import Split
 from jaxntp.data.documents import Document
 from jaxntp.data.readers.sources import Text
 from jaxntp.data.store.format import COLUMNS, Documents
-from jaxntp.data.store.sketching import Method, Sketches, in_batches, write_sketches
-from jaxntp.data.store.writing import encoded
+from jaxntp.data.store.sketch_files import Method, Sketches, in_batches, write_sketches
+from jaxntp.data.store.writer import encoded
 from jaxntp.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from jaxntp.data.tokenizers.training import check_trainable, tokenizer_part, train_tokenizer
 

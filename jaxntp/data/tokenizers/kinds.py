@@ -14,8 +14,8 @@ import numpy as np
 from etils import epath
 
 from jaxntp.data.documents import MARKER_PAIRS, without_markers
-from jaxntp.data.writes import write_file
 from jaxntp.machine import cores
+from jaxntp.storage import write_file
 
 INFO_FILE = "tokenizer_info.json"
 SPACE = "\u2581"

@@ -8,11 +8,12 @@ from etils import epath
 
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
-from jaxntp.runs.folder import RunFolder, write_whole
+from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.storage import write_file
 from jaxntp.study.report import run_page, sweep_page
 from jaxntp.study.sweeps.design import RECORD
-from jaxntp.study.sweeps.measuring import renew_intervals
+from jaxntp.study.sweeps.final_measures import renew_intervals
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def write_after(run: RunFolder, sample: str | None = None, model: LanguageModel 
     """For a command whose own work is done and saved, and must not fail for its report."""
     try:
         if sample is not None:
-            write_whole(run.path / run_page.SAMPLE, sample.encode(errors="replace"))
+            write_file(run.path / run_page.SAMPLE, sample.encode(errors="replace"))
         write_report(run, model)
     except (UserError, OSError) as error:
         _log.warning("the report was not written: %s", error)

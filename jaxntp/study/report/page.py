@@ -16,7 +16,7 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from jaxntp.certificates.sentences import rounded_down, rounded_up
-from jaxntp.runs.folder import write_whole
+from jaxntp.storage import write_file
 from jaxntp.study import style
 
 PAGE = "report.html"
@@ -101,7 +101,7 @@ class Page:
         for name in set(stale) - self._files.keys():
             (folder / FOLDER / name).unlink(missing_ok=True)
         for name, content in self._files.items():
-            write_whole(folder / FOLDER / name, content)
+            write_file(folder / FOLDER / name, content)
         head = (
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">'
@@ -109,7 +109,7 @@ class Page:
         )
         body = "\n".join(self._body)
         page = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
-        write_whole(folder / PAGE, page.encode(errors="replace"))
+        write_file(folder / PAGE, page.encode(errors="replace"))
         return folder / PAGE
 
     def _link(self, name: str, content: bytes, media_type: str) -> str:

@@ -12,7 +12,7 @@ from jaxntp.config import Config
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.study.history import History, read_history
-from jaxntp.study.report import run_figures, run_words, theorem
+from jaxntp.study.report import run_figures, run_sentences, theorem
 from jaxntp.study.report.page import Column, Page
 from jaxntp.study.report.run_figures import Mark
 from jaxntp.study.sweeps.results import SCORES
@@ -37,7 +37,7 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
 
     page = Page(f"Run {run.path.name}")
     _add_answer(page, config, history, summary, certified)
-    page.paragraph(" ".join(run_words.on_training(config, record, history, summary)))
+    page.paragraph(" ".join(run_sentences.on_training(config, record, history, summary)))
     if (run.path / SCORES).exists():
         page.paragraph("This run is a cell of a sweep, which scores all its training text. Cite the sweep's gap.")
     if summary is not None and "constraints" in summary:
@@ -45,13 +45,13 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
     _add_losses(page, config, history, summary)
     page.heading("What is proved")
     if proved is not None:
-        page.paragraph(run_words.on_proved(proved))
+        page.paragraph(run_sentences.on_proved(proved))
     page.paragraph(
         f"The certificate is left out, because {changed[0]} has changed since it was issued."
         if changed
-        else run_words.on_certificates(certified)
+        else run_sentences.on_certificates(certified)
     )
-    page.paragraph(run_words.on_theorem(measured, config))
+    page.paragraph(run_sentences.on_theorem(measured, config))
     if formulas or proved:
         _add_bounds(page, config, formulas, proved)
     if config.train.track_norms:
@@ -84,7 +84,7 @@ def overview(run: RunFolder) -> str:
     summary = run.read_json("summary.json") if run.is_finished() else None
     page = Page(f"Run {run.path}")
     _add_answer(page, config, history, summary, None)
-    page.paragraph(" ".join(run_words.on_training(config, run.read_json("data.json"), history, summary)))
+    page.paragraph(" ".join(run_sentences.on_training(config, run.read_json("data.json"), history, summary)))
     return page.fragment()
 
 
@@ -98,7 +98,7 @@ def _add_answer(page: Page, config: Config, history: History, summary: Json | No
         if beside := headline.beside(proved):
             page.paragraph(beside)
     if history.evaluations:
-        page.paragraph(run_words.against_baseline(config, history, summary), lead=not found)
+        page.paragraph(run_sentences.against_baseline(config, history, summary), lead=not found)
     guessing, unigram = math.log(config.model.vocabulary), (summary or {}).get("unigram_loss")
     run_figures.losses(page, history, guessing, unigram, found if found and found["lower"] is not None else None)
 

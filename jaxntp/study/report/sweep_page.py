@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxntp.config.checks import require
 from jaxntp.runs.folder import RunFolder
-from jaxntp.study.report import key_sections, sweep_figures
+from jaxntp.study.report import sweep_figures, sweep_sections
 from jaxntp.study.report.page import Column, Page
 from jaxntp.study.sweeps import keys, measures, scaling
 from jaxntp.study.sweeps.results import AXES, Axis, Results, Run, family, read_results
 
 OPTIONAL_FILES = (
-    *("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf", *key_sections.OPTIONAL_FILES),
+    *("correlations.csv", "unfinished.csv", "gaps.png", "gaps.pdf", *sweep_sections.OPTIONAL_FILES),
     *("radar.png", "radar.pdf"),  # of an earlier release
 )
 _LARGEST_EXPONENT = 700
@@ -58,12 +58,12 @@ def build(folder: RunFolder) -> Page:
     if swept:
         page.heading("What each key changes")
     if swept and baseline is not None:
-        key_sections.add_differences(page, runs, baseline)
-    key_sections.add_figures(page, runs)
-    key_sections.add_cells(page, runs)
-    key_sections.add_frontier(page, runs)
+        sweep_sections.add_differences(page, runs, baseline)
+    sweep_sections.add_figures(page, runs)
+    sweep_sections.add_cells(page, runs)
+    sweep_sections.add_frontier(page, runs)
     page.heading("What is proved")
-    key_sections.add_proved(page, runs)
+    sweep_sections.add_proved(page, runs)
     page.heading("Loss by step")
     sweep_figures.curves(page, runs, varied)
     page.heading("Runs")
@@ -153,7 +153,7 @@ def _add_scaling(
     lone = 1 in seeds
     page.table(
         "exponents",
-        f"Exponents of the gap. {key_sections.on_intervals(seeds)}",
+        f"Exponents of the gap. {sweep_sections.on_intervals(seeds)}",
         [
             Column("in"),
             Column("runs", "d"),
@@ -168,7 +168,7 @@ def _add_scaling(
                 len(families[axis]),
                 fit.theory,
                 fit.interval and fit.interval.value,
-                *key_sections.ends(fit.interval),
+                *sweep_sections.ends(fit.interval),
                 fit.verdict,
             )
             for axis, fit in exponents.items()
@@ -180,7 +180,7 @@ def _add_scaling(
         Column("test loss", ".3f"),
         Column("gap", "+.3f"),
         *interval,
-        *(Column(title, "+.3f") for title in key_sections.DOCUMENTS_ONLY * lone),
+        *(Column(title, "+.3f") for title in sweep_sections.DOCUMENTS_ONLY * lone),
         Column("note"),
     ]
     rows = []
@@ -189,12 +189,12 @@ def _add_scaling(
         _, low, high = narrower or gap
         note = "two corpora" if run.config.data.test else scaling.NO_GAP * (low <= 0 <= high)
         losses = run.loss("train").mean(), run.loss("test").mean()
-        ends = key_sections.ends(gap) + key_sections.ends(narrower) * lone
+        ends = sweep_sections.ends(gap) + sweep_sections.ends(narrower) * lone
         rows.append(
             (run.name, len(run.seeds), run.record["real_tokens"] / run.record["rows"], *losses, gap.value, *ends, note)
         )
-    caption = f"Losses and gaps at the training length, in nats per token. {key_sections.on_intervals(seeds)}"
-    caption += key_sections.ON_DOCUMENTS_ONLY * lone
+    caption = f"Losses and gaps at the training length, in nats per token. {sweep_sections.on_intervals(seeds)}"
+    caption += sweep_sections.ON_DOCUMENTS_ONLY * lone
     page.table("gaps", caption, columns, rows)
 
 

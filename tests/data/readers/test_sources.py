@@ -15,7 +15,7 @@ import pytest
 from jaxntp.config import DataConfig
 from jaxntp.data.documents import Cut
 from jaxntp.data.readers import json_files, plain_text, records
-from jaxntp.data.store.preparing import open_store
+from jaxntp.data.store.preparation import open_store
 from jaxntp.data.tokenizers.kinds import ByteTokenizer
 from jaxntp.errors import UserError
 

@@ -36,12 +36,12 @@ def test_a_marker_parts_documents_wherever_it_stands(between, around, tmp_path):
 
 
 def test_a_marker_is_found_across_the_blocks_that_a_file_is_read_in(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxntp.data.readers.end_markers.RECORD_LIMIT", 100)
+    monkeypatch.setattr("jaxntp.data.readers.plain_text.RECORD_LIMIT", 100)
     rng = random.Random(0)
     texts = ["".join(rng.choices(["a", "<|", "<|endoftext", "b\nc"], k=rng.randint(1, 9))) for _ in range(300)]
     (path := tmp_path / "stories.txt").write_text(END.join(texts))
     for block in (16, 17, 50):
-        monkeypatch.setattr("jaxntp.data.readers.end_markers._BLOCK", block)
+        monkeypatch.setattr("jaxntp.data.readers.plain_text._BLOCK", block)
         assert [each.text for each in documents(path)] == texts
 
 

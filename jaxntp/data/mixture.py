@@ -9,7 +9,7 @@ import numpy as np
 from jaxntp.batch import Batch
 from jaxntp.config.data import MIXTURE_PERIOD
 from jaxntp.data.rows import Rows
-from jaxntp.data.shuffling import shuffled
+from jaxntp.data.shuffle import shuffled
 
 
 class Mixture:

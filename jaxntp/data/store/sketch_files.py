@@ -24,8 +24,8 @@ from jaxntp.data.near_copies import SIGNATURE_SIZE, cluster_hashes, cluster_labe
 from jaxntp.data.sketches import Sketch, Sketcher, spans
 from jaxntp.data.store.format import SKETCH_COLUMNS, Documents, Store, mapped_documents, part_ends
 from jaxntp.data.tokenizers.kinds import Tokenizer
-from jaxntp.data.writes import writing
 from jaxntp.machine import cache_folder, cores
+from jaxntp.storage import writing
 
 _TOKENS_AT_ONCE = 2**15
 _MOST_THREADS = 8

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import os
 import sys
 import tempfile
 import threading
@@ -18,6 +17,7 @@ import filelock
 from etils import epath
 
 from jaxntp.errors import UserError
+from jaxntp.storage import in_bucket
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def lease(path: epath.Path | Path, refusal: str) -> Iterator[Callable[[], None]]
 
     def renew(text: str) -> None:
         """The file is never empty on the way, which would read as free. An object store replaces it at once."""
-        with path.open("w") if "://" in os.fspath(path) else Path(path).open("r+") as file:
+        with path.open("w") if in_bucket(path) else Path(path).open("r+") as file:
             file.write(text)
 
     def beat() -> None:

@@ -16,13 +16,14 @@ from jaxntp.config import Config
 from jaxntp.errors import UserError
 from jaxntp.hardware.attention import choose_execution
 from jaxntp.hardware.mesh import build_mesh
-from jaxntp.runs.folder import RunFolder, write_whole
+from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.scoring.perplexity import ScoredText, score_lengths
 from jaxntp.scoring.scorer import evaluate
+from jaxntp.storage import write_file
 from jaxntp.study.sweeps import proved
 from jaxntp.study.sweeps.design import FORMAT_VERSION, Cell, Sweep, read_sweep, record_sweep, with_recorded_defaults
-from jaxntp.study.sweeps.measuring import add_measures
+from jaxntp.study.sweeps.final_measures import add_measures
 from jaxntp.study.sweeps.results import FAILURE, GROUPS, SCORES
 from jaxntp.training.run import train
 from jaxntp.training.run_inputs import with_absolute_paths
@@ -44,12 +45,12 @@ def run_sweep(folder: RunFolder, sweep: Sweep, indices: Iterable[int]) -> Iterat
             add_measures(RunFolder(folder.path / cell.folder))
             yield {"status": "skipped"}
             continue
-        _log.info("cell %d of 0 to %d: %s", index, len(sweep.cells) - 1, cell.folder)
+        _log.info("run %d of %d (--cell %d): %s", index + 1, len(sweep.cells), index, cell.folder)
         reason = run_cell(folder, cell, sweep.lengths, delta)
         if reason is None:
             add_measures(RunFolder(folder.path / cell.folder))
         elif hosts.is_first():
-            _log.warning("cell %d failed: %s", index, reason)
+            _log.warning("%s failed: %s", cell.folder, reason)
         yield {"status": "finished"} if reason is None else {"status": "failed", "reason": reason}
 
 
@@ -75,16 +76,11 @@ def run_cell(sweep: RunFolder, cell: Cell, lengths: Sequence[int], delta: float)
         if jax.process_count() > 1 and (not isinstance(error, UserError) or isinstance(error.__cause__, OSError)):
             raise
         reason = str(error).strip()[:1000] or type(error).__name__
-        hosts.on_first(lambda: _note_failure(failure, reason))
+        hosts.on_first(lambda: write_file(failure, reason.encode(errors="replace") + b"\n"))
         return reason
     hosts.on_first(lambda: failure.unlink(missing_ok=True))
     outcome.pass_signal_on()
     return None
-
-
-def _note_failure(file: Any, reason: str) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(file, reason.encode(errors="replace") + b"\n")
 
 
 def groups_of(documents: data.Documents, *, running_text: bool) -> np.ndarray:

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from jaxntp.config.loading import load_config
-from jaxntp.runs.dashboard import Dashboard
 from jaxntp.runs.folder import RunFolder
+from jaxntp.runs.wandb_logger import Dashboard
 from jaxntp.training.run import train
 
 

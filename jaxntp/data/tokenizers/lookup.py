@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from etils import epath
 
 from jaxntp.data import hub
-from jaxntp.data.tokenizers import declared
+from jaxntp.data.tokenizers import hf_folder
 from jaxntp.data.tokenizers.kinds import (
     INFO_FILE,
     ByteTokenizer,
@@ -21,7 +21,7 @@ from jaxntp.data.tokenizers.kinds import (
 from jaxntp.errors import UserError
 
 _MODEL_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
-TOKENIZER_FILES = (*_MODEL_FILES, *declared.FILES, INFO_FILE)
+TOKENIZER_FILES = (*_MODEL_FILES, *hf_folder.FILES, INFO_FILE)
 _LARGEST_FILE = 2**28
 _CHOICES = "Give `bytes`, a SentencePiece model, a tokenizer.json, a folder that holds one, or a hub id."
 
@@ -44,12 +44,12 @@ def holds_tokenizer(folder: epath.PathLike) -> bool:
 
 
 def _model_file(folder: epath.Path) -> epath.Path | None:
-    own = declared.settings(folder / INFO_FILE).get("kind") == SentencePieceTokenizer.kind
+    own = hf_folder.settings(folder / INFO_FILE).get("kind") == SentencePieceTokenizer.kind
     return next((folder / name for name in _MODEL_FILES[own:] if (folder / name).exists()), None)
 
 
 def _from_folder(folder: epath.Path, name: str) -> Tokenizer:
-    if declared.settings(folder / INFO_FILE).get("kind") == ByteTokenizer.kind:
+    if hf_folder.settings(folder / INFO_FILE).get("kind") == ByteTokenizer.kind:
         return ByteTokenizer()
     if (file := _model_file(folder)) is None:
         raise UserError(f"{name} holds no tokenizer.json, tokenizer.model or vocab.json. {_CHOICES}")
@@ -63,22 +63,22 @@ def _from_file(path: epath.Path) -> Tokenizer:
     if len(model) > _LARGEST_FILE:
         raise UserError(f"{path} is over {_LARGEST_FILE >> 20} MiB, too large for a tokenizer. {_CHOICES}")
     folder, beside = path.parent, path.name in _MODEL_FILES
-    info = declared.settings(folder / INFO_FILE) if beside else {}
+    info = hf_folder.settings(folder / INFO_FILE) if beside else {}
     try:
         if path.name == "vocab.json" and (folder / "merges.txt").exists():
-            model = declared.from_vocabulary_and_merges(folder)
+            model = hf_folder.from_vocabulary_and_merges(folder)
         make: Callable[[Sequence[str | int | None]], Tokenizer]
         tokenizer: Tokenizer
         if path.suffix.lower() == ".json":
             make = functools.partial(HuggingFaceTokenizer, model)
         else:
-            added = info.get("added", {}) if info or not beside else declared.added_tokens(folder)
+            added = info.get("added", {}) if info or not beside else hf_folder.added_tokens(folder)
             make = functools.partial(SentencePieceTokenizer, model, added=added)
         if info or not beside:
             tokenizer = make(info.get("markers") or (None, None))
             tokenizer.stops = tuple(info.get("stops", ()))
         else:
-            tokenizer = declared.with_markers(make, folder)
+            tokenizer = hf_folder.with_markers(make, folder)
     except Exception as error:  # The tokenizers library raises Exception itself.
         raise UserError(f"{path} cannot be read as a tokenizer ({str(error).strip()}). {_CHOICES}") from None
     if info.get("fit") and info.get("fingerprint") == tokenizer.fingerprint:

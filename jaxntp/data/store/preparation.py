@@ -13,10 +13,10 @@ from typing import Any
 from jaxntp.config.checks import require
 from jaxntp.config.data import BeforeShards, DataConfig, FirstReading, Split, reader_settings
 from jaxntp.data.digests import digest_of
-from jaxntp.data.locations import Place, in_bucket, located
+from jaxntp.data.locations import Place, located
 from jaxntp.data.readers.discovery import selection
-from jaxntp.data.readers.own_splits import HELD_OUT
 from jaxntp.data.readers.sources import Text
+from jaxntp.data.readers.split_names import HELD_OUT
 from jaxntp.data.readers.strings import Strings
 from jaxntp.data.store.cache import LOCK, cache_entry, cached_store, copy_store, fetched, made_once, store_key
 from jaxntp.data.store.format import (
@@ -28,14 +28,14 @@ from jaxntp.data.store.format import (
     read_versioned,
     unfinished,
 )
-from jaxntp.data.store.sketching import sketch_tokens
+from jaxntp.data.store.sketch_files import sketch_tokens
 from jaxntp.data.store.tokenizer_share import TokenizerShare, given_or_trained
-from jaxntp.data.store.writing import Encoded, encoded, write_arrays
+from jaxntp.data.store.writer import Encoded, encoded, write_arrays
 from jaxntp.data.tokenizers.kinds import Fit, Tokenizer
-from jaxntp.data.tokenizers.loading import load_tokenizer
+from jaxntp.data.tokenizers.lookup import load_tokenizer
 from jaxntp.data.tokenizers.training import check_vocabulary
-from jaxntp.data.writes import write_file
 from jaxntp.errors import UserError
+from jaxntp.storage import in_bucket, write_file
 
 _log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from jaxntp.data.digests import digest_of
 from jaxntp.data.readers.sources import LeftOut, Text
 from jaxntp.data.store.cache import store_key
 from jaxntp.data.store.format import Documents, Store
-from jaxntp.data.store.preparing import (
+from jaxntp.data.store.preparation import (
     has_another_end,
     prepared_store,
     require_tokenizer,
@@ -22,7 +22,7 @@ from jaxntp.data.store.preparing import (
     with_tokenizer,
 )
 from jaxntp.data.store.tokenizer_share import given_or_trained
-from jaxntp.data.store.writing import Encoded, stored, write_arrays
+from jaxntp.data.store.writer import Encoded, stored, write_arrays
 from jaxntp.data.tokenizers.kinds import Tokenizer
 
 

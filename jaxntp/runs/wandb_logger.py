@@ -14,7 +14,7 @@ from jaxntp.config import Config
 from jaxntp.config.loading import FORMAT_VERSION
 from jaxntp.machine import cache_folder
 from jaxntp.runs.folder import RunFolder
-from jaxntp.runs.paths import is_remote
+from jaxntp.storage import in_bucket
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Dashboard:
                 name=os.environ.get("WANDB_NAME") or _name(run),
                 resume="allow",
                 reinit="create_new",  # a run of the caller's own stays the current one
-                dir=os.environ.get("WANDB_DIR") or os.fspath(cache_folder() if is_remote(run.path) else run.path),
+                dir=os.environ.get("WANDB_DIR") or os.fspath(cache_folder() if in_bucket(run.path) else run.path),
                 settings=wandb.Settings(console="off", silent=True, init_timeout=_PATIENCE, login_timeout=_PATIENCE),
             )
             self._run.config.update(config.flat(), allow_val_change=True)

@@ -69,8 +69,8 @@ def csv_records(opened: Callable[[], TextFile], field: str, delimiters: str, quo
                 widths.append(line.count("\t") + 1)
             yield line
 
-    style = csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL
-    rows = csv.reader(checked_lines(), strict=True, quoting=style, **layout.dialect)
+    dialect = layout.dialect | {"quoting": csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL}
+    rows = csv.reader(checked_lines(), strict=True, **dialect)
     while True:
         where = file.at(layout.line + layout.has_header + rows.line_num)
         widths.clear()

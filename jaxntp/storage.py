@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and telling the user why a write failed."""
+"""Write files atomically, on a disk or in a bucket, and tell the user why a write failed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import IO
 
 from etils import epath
 
-from jaxntp.data.locations import in_bucket
 from jaxntp.errors import UserError
 from jaxntp.machine import cache_folder
 
@@ -22,6 +21,10 @@ NO_ROOM = {
     errno.EFBIG: "Raise the limit on a file's size (`ulimit -f`)",
 }
 """The remedy for each."""
+
+
+def in_bucket(path: epath.PathLike) -> bool:
+    return "://" in os.fspath(path)
 
 
 def failed_write(place: epath.PathLike, error: OSError, elsewhere: str = "choose another folder") -> UserError:
@@ -48,13 +51,19 @@ def writing(place: epath.PathLike) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: epath.Path | Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete, as every write to an object store does."""
+    """A file that replaces `path` once it is complete, so that a reader sees the old content or the new, never a part.
+
+    A bucket does that itself, and cannot rename. Several processes may write the same path at once.
+    """
     draft = path if in_bucket(path) else path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with writing(path), draft.open("wb") as file:
                 yield file
+                if draft != path:
+                    file.flush()
+                    os.fsync(file.fileno())
             if draft != path:
                 Path(draft).replace(path)
         finally:
