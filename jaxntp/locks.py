@@ -1,4 +1,4 @@
-"""One holder of a file at a time, on any storage; a holder that was killed blocks nobody."""
+"""Exclusive locks on local disks, network file systems and buckets. A process that was killed holds none."""
 
 from __future__ import annotations
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from etils import epath
 
@@ -74,6 +75,10 @@ def replacing(path: epath.Path | Path) -> Iterator[IO[bytes]]:
 def write_file(path: epath.Path | Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def write_json(path: epath.Path | Path, content: Any) -> None:
+    write_file(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
 def copy_file(

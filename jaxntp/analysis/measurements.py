@@ -1,4 +1,4 @@
-"""Measure on a model and its text what the bounds need, by the conventions of the train step."""
+"""Measure the norms, logits and losses that the bounds need, defined as the train step defines them."""
 
 from __future__ import annotations
 

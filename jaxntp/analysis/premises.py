@@ -1,4 +1,4 @@
-"""What Li et al.'s theorem takes: a model of its class, and a B, C and R that are each proved or only measured."""
+"""Check the assumptions of Li et al.'s theorem: the model class, and whether B, C and R are proved or measured."""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""From text to batches: readers, tokenizers, the token store, splits and rows. docs/data.md is the manual."""
+"""From text to batches. docs/data.md is the manual.
+
+`readers` turn files and datasets into documents, `tokenizers` turn those into token ids, and `store` keeps the ids on
+disk. `corpus` and `splits` divide a store into training and test documents, `rows` packs them into sequences of one
+length, and `batches` gives the sequences of each step.
+"""
 
 from jaxntp.data.batches import training_batches
 from jaxntp.data.corpus import TOKENS_FOLDER, Corpus, absolute_sources, open_corpus
@@ -13,7 +18,6 @@ from jaxntp.data.store.preparation import open_store, prepare, prepared_store
 from jaxntp.data.store.shares import join_shares, prepare_share
 from jaxntp.data.tokenizers.kinds import SPACE, ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from jaxntp.data.tokenizers.lookup import TOKENIZER_FILES, holds_tokenizer, load_tokenizer
-from jaxntp.data.tokenizers.training import LARGEST_VOCABULARY
 from jaxntp.data.training_overlap import (
     Unseen,
     documents_to_score,
@@ -26,7 +30,6 @@ from jaxntp.data.training_record import copy_record, overlap, read_record
 from jaxntp.data.validation import Validation
 
 __all__ = [
-    "LARGEST_VOCABULARY",
     "SPACE",
     "TOKENIZER_FILES",
     "TOKENS_FOLDER",

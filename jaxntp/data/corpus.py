@@ -1,11 +1,10 @@
-"""A run's corpus: its tokenizer, its two splits, and the record by which the run finds them again."""
+"""`Corpus`: a run's tokenizer and its training and test splits, with the `data.json` that records them."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -35,7 +34,7 @@ from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.lookup import load_tokenizer
 from jaxntp.data.tokenizers.training import check_vocabulary
 from jaxntp.errors import UserError
-from jaxntp.storage import write_file
+from jaxntp.storage import write_json
 
 _log = logging.getLogger(__name__)
 
@@ -109,16 +108,16 @@ class Corpus:
             return held_out
         held_out = held_out.unless(
             self.config.own_splits and self.config.split != "document" and self.near_copy_share,
-            f"There is no claim for new documents: {self.near_copy_share:.1%} of the dataset's own test documents have "
+            f"No interval for new documents: {self.near_copy_share:.1%} of the dataset's own test documents have "
             "a near-copy in its training files. Give the files as data.train and data.test to leave those out.",
         )
         return held_out.unless(
             self.config.split != "document",
-            "There is no claim for new documents: the text has too few clusters of near-copies to hold some out, as "
+            "No interval for new documents: the text has too few clusters of near-copies to hold some out, as "
             "when it follows a template.",
         ).unless(
             self.near_copy_share > _NOTABLE_SHARE,
-            f"There is no claim for new documents: {self.near_copy_share:.1%} of the test documents have a near-copy "
+            f"No interval for new documents: {self.near_copy_share:.1%} of the test documents have a near-copy "
             "among the training documents. A new run with data.split=auto keeps near-copies together.",
         )
 
@@ -178,7 +177,7 @@ class Corpus:
         self.tokenizer.save(folder)
         if not self.config.training_sources:
             copy_store(self.train_store, self.tokenizer, folder / TOKENS_FOLDER)
-        write_file(folder / RECORD_FILE, json.dumps(self.record(), indent=2).encode() + b"\n")
+        write_json(folder / RECORD_FILE, self.record())
 
 
 _STORE_KEYS = (

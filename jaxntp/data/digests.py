@@ -1,4 +1,4 @@
-"""Digests of values and of files."""
+"""SHA-256 digests of JSON values and of files. Those of large files are cached."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jaxntp.data.locations import Place, Stamp, stamp
+from jaxntp.data.locations import Location, Stamp, stamp
 from jaxntp.machine import cache_folder
 from jaxntp.storage import in_bucket, write_file
 
@@ -23,7 +23,7 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def file_digest(path: Place, known: Stamp | None = None) -> str:
+def file_digest(path: Location, known: Stamp | None = None) -> str:
     """SHA-256 of the content. A file that is large or far is read again only once its stamp has changed."""
     before = known or stamp(path)
     note = None
@@ -44,12 +44,12 @@ def remember_digest(path: Path, digest: str) -> None:
         write_file(_note(path, written), digest.encode())
 
 
-def _note(path: Place, known: Stamp) -> Path:
+def _note(path: Location, known: Stamp) -> Path:
     name = os.fspath(path) if in_bucket(path) else os.path.realpath(path)
     return cache_folder() / "digests" / digest_of([name, *known])
 
 
-def _shows_every_edit(path: Place, known: Stamp) -> bool:
+def _shows_every_edit(path: Location, known: Stamp) -> bool:
     """A store may give objects no generation, and two edits within one tick of a disk's clock get the same times."""
     if in_bucket(path):
         return None not in known.version

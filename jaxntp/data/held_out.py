@@ -1,4 +1,4 @@
-"""Held-out documents, in the order in which they are scored, and what a loss on them is evidence of."""
+"""`HeldOut`: the test documents in scoring order, and which kind of interval their loss can support."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Files on a disk or in a gs:// bucket, alike."""
+"""Find, list and stat files in the same way on a disk and in a gs:// bucket."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from etils import epath
 from jaxntp.errors import UserError
 from jaxntp.storage import in_bucket
 
-Place: TypeAlias = Path | epath.Path
+Location: TypeAlias = Path | epath.Path
 
 
 class Stamp(NamedTuple):
@@ -22,7 +22,7 @@ class Stamp(NamedTuple):
     version: tuple[Any, ...]
 
 
-def located(name: epath.PathLike) -> Place:
+def located(name: epath.PathLike) -> Location:
     if not in_bucket(name):
         return Path(name).expanduser()
     if not os.fspath(name).startswith("gs://"):
@@ -30,14 +30,14 @@ def located(name: epath.PathLike) -> Place:
     return epath.Path(name)
 
 
-def stamp(place: Place) -> Stamp:
+def stamp(place: Location) -> Stamp:
     if in_bucket(place):
         return _of_object(_client().info(os.fspath(place)))
     status = Path(place).stat()
     return Stamp(status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
 
 
-def matches(source: str) -> list[Place]:
+def matches(source: str) -> list[Location]:
     """The file or folder of that name, or else those that it matches as a glob."""
     place = located(source)
     if not in_bucket(place):
@@ -54,7 +54,7 @@ def _pattern(path: Path) -> str:
     return os.fspath(Path(glob.escape(os.fspath(folder))) / path.relative_to(folder))
 
 
-def objects_under(folder: Place) -> dict[Place, Stamp]:
+def objects_under(folder: Location) -> dict[Location, Stamp]:
     """At any depth, from one listing."""
     found = _client().find(os.fspath(folder), detail=True)
     return {epath.Path(f"gs://{name}"): _of_object(found[name]) for name in sorted(found) if not name.endswith("/")}

@@ -1,4 +1,4 @@
-"""Which row of which part of a mixture stands at each place of training."""
+"""`Mixture`: interleave the rows of several corpora by their weights, each with its own shuffled epochs."""
 
 from __future__ import annotations
 

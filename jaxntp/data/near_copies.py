@@ -20,7 +20,7 @@ MIX = np.uint64(0x9E3779B97F4A7C15)
 _DOCUMENTS_AT_ONCE = 2**16
 
 
-class Likeness(NamedTuple):
+class Similarity(NamedTuple):
     """When two documents are near-copies. Each hash agrees with the probability that a phrase of either is in both."""
 
     band_size: int = 2
@@ -28,7 +28,7 @@ class Likeness(NamedTuple):
     least_agreeing: int = 25
 
 
-_USUAL = Likeness()
+_DEFAULT_SIMILARITY = Similarity()
 
 
 def min_hashes(phrases: UInt32[np.ndarray, "phrases"], firsts: Int[np.ndarray, "documents"]) -> Signatures:
@@ -37,7 +37,7 @@ def min_hashes(phrases: UInt32[np.ndarray, "phrases"], firsts: Int[np.ndarray, "
 
 
 def cluster_labels(
-    signatures: Signatures, order: Int[np.ndarray, "documents"], likeness: Likeness = _USUAL
+    signatures: Signatures, order: Int[np.ndarray, "documents"], similarity: Similarity = _DEFAULT_SIMILARITY
 ) -> Int[np.ndarray, "documents"]:
     """A number for each document, shared by those that a chain of near-copies joins.
 
@@ -45,12 +45,12 @@ def cluster_labels(
     linear in their number even when all of them are alike.
     """
     labels = np.arange(len(signatures), dtype=np.int32)
-    for keys in _band_keys(signatures, likeness):
+    for keys in _band_keys(signatures, similarity):
         ranked = order[keys[order].argsort(kind="stable")]
         tied = np.flatnonzero(np.diff(keys[ranked]) == 0)
         pairs = np.stack([ranked[tied], ranked[tied + 1]])
         pairs = pairs[:, labels[pairs[0]] != labels[pairs[1]]]
-        links = labels[pairs[:, _alike(signatures, pairs[0], signatures, pairs[1], likeness)]]
+        links = labels[pairs[:, _alike(signatures, pairs[0], signatures, pairs[1], similarity)]]
         if links.size:
             from scipy.sparse import coo_array, csgraph
 
@@ -75,11 +75,13 @@ def have_near_copies(signatures: Signatures, others: Iterable[Signatures]) -> Bo
     """Whether each document has a near-copy among `others`, which come in blocks of any size."""
     found = np.zeros(len(signatures), bool)
     for block in _at_least(others, max(len(signatures), _DOCUMENTS_AT_ONCE)):
-        for keys, other_keys in zip(_band_keys(signatures, _USUAL), _band_keys(block, _USUAL), strict=True):
+        for keys, other_keys in zip(
+            _band_keys(signatures, _DEFAULT_SIMILARITY), _band_keys(block, _DEFAULT_SIMILARITY), strict=True
+        ):
             order = other_keys.argsort(kind="stable")
             candidates = order[np.searchsorted(other_keys[order], keys).clip(max=len(order) - 1)]
             tied = np.flatnonzero((other_keys[candidates] == keys) & ~found)
-            found[tied] = _alike(signatures, tied, block, candidates[tied], _USUAL)
+            found[tied] = _alike(signatures, tied, block, candidates[tied], _DEFAULT_SIMILARITY)
     return found
 
 
@@ -96,17 +98,17 @@ def _at_least(blocks: Iterable[Signatures], size: int) -> Iterator[Signatures]:
         yield np.concatenate(waiting)
 
 
-def _band_keys(signatures: Signatures, likeness: Likeness) -> Iterator[np.ndarray]:
-    size = likeness.band_size
+def _band_keys(signatures: Signatures, similarity: Similarity) -> Iterator[np.ndarray]:
+    size = similarity.band_size
     for first in range(0, SIGNATURE_SIZE - size + 1, size):
         yield signatures[:, first : first + size].astype(np.int64) @ 2 ** (16 * np.arange(size))
 
 
 def _alike(
-    one: Signatures, rows: np.ndarray, other: Signatures, other_rows: np.ndarray, likeness: Likeness
+    one: Signatures, rows: np.ndarray, other: Signatures, other_rows: np.ndarray, similarity: Similarity
 ) -> np.ndarray:
     alike = np.empty(len(rows), bool)
     for start in range(0, len(rows), _DOCUMENTS_AT_ONCE):
         part = slice(start, start + _DOCUMENTS_AT_ONCE)
-        alike[part] = (one[rows[part]] == other[other_rows[part]]).sum(1) >= likeness.least_agreeing
+        alike[part] = (one[rows[part]] == other[other_rows[part]]).sum(1) >= similarity.least_agreeing
     return alike

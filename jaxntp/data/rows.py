@@ -1,4 +1,4 @@
-"""Documents as a fixed table of rows of one length. A row is made when it is asked for."""
+"""Pack documents into rows, which are sequences of one fixed length. A row is built only when it is asked for."""
 
 from __future__ import annotations
 
@@ -193,7 +193,7 @@ def stream_rows(ids: np.ndarray, length: int) -> Rows:
 
 
 def _check(length: int, packing: Packing) -> None:
-    require(0 < length < 2**31, f"The length of a row is {length}; it must be above 0 and below 2^31.")
+    require(0 < length < 2**31, f"The sequence length is {length}; it must be above 0 and below 2^31.")
     require(packing in ("pack", "truncate"), f"The packing is {packing!r}; it must be pack or truncate.")
 
 

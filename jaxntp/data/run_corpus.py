@@ -1,4 +1,4 @@
-"""A run's own corpus again."""
+"""Open the corpus of an existing run again, and check it against the fingerprints in the run's `data.json`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jaxntp.data.digests import digest_of
 from jaxntp.data.readers.discovery import absolute
 from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.readers.strings import Strings
-from jaxntp.data.store.cache import cache_entry, fetched, store_key
+from jaxntp.data.store.cache import cache_entry, fetch_store, store_key
 from jaxntp.data.store.format import Store, read_versioned
 from jaxntp.data.store.mixtures import open_pool
 from jaxntp.data.store.preparation import open_store, prepared_store
@@ -44,7 +44,7 @@ def reopen_corpus(
         raise UserError(f"The tokenizer in {run} is not the one that the run was trained with. Restore it from a copy.")
     config = moved_to(config, sources) if sources else config
     with training_text(config, documents) as text:
-        train = _found_store(run, record, "train", text or config.training_sources, config, tokenizer)
+        train = _find_store(run, record, "train", text or config.training_sources, config, tokenizer)
     from_strings = not config.train and (documents is not None or record.get("from_strings", False))
     return run_corpus(run, config, tokenizer, train, from_strings=from_strings)
 
@@ -55,7 +55,7 @@ def run_corpus(
     """The run's corpus, given its training store."""
     record, test = read_versioned(run / RECORD_FILE), None
     if "test" in record["stores"]:
-        test = _found_store(run, record, "test", config.test, config, tokenizer)
+        test = _find_store(run, record, "test", config.test, config, tokenizer)
     if "held_out" not in record:
         config = dataclasses.replace(config, split=stored_split(record.get("split")))
     corpus = Corpus(config, tokenizer, train, test, from_strings=from_strings)
@@ -75,13 +75,15 @@ def store_to_score(
         record = read_versioned(epath.Path(run) / RECORD_FILE)
         trained, own = record["stores"]["train"], [absolute(source) for source in moved_to(config, sources).train]
         if own == record["sources"]["train"] and "parts" not in trained:
-            store = open_store(own, _as_first_read(config, record, "train"), tokenizer, trained.get("read_limit"))
+            store = open_store(
+                own, _original_reader_config(config, record, "train"), tokenizer, trained.get("read_limit")
+            )
             if store.text_fingerprint == trained["text_fingerprint"]:
                 return store
     return open_store(sources, config, tokenizer)
 
 
-def _found_store(
+def _find_store(
     run: epath.Path,
     record: dict[str, Any],
     name: str,
@@ -101,7 +103,7 @@ def _found_store(
         f"{run} needs its {name} data: the {wanted['documents']:,} documents with fingerprint "
         f"{wanted['fingerprint'][:12]} that were in {text_name(recorded, from_strings)}."
     )
-    config, pooled = _as_first_read(config, record, name), name == "train" and bool(config.mixture)
+    config, pooled = _original_reader_config(config, record, name), name == "train" and bool(config.mixture)
     limit = wanted.get("read_limit")
     try:
         if pooled:
@@ -110,7 +112,7 @@ def _found_store(
             store = open_store(places, config, tokenizer, limit) if places else _kept_store(run, wanted, tokenizer)
     except MissingSource as error:
         unmoved = not isinstance(places, Strings) and list(places) == recorded
-        if unmoved and (at_hand := _store_at_hand(record, name, tokenizer)):
+        if unmoved and (at_hand := _existing_store(record, name, tokenizer)):
             return at_hand
         raise UserError(f"{needs} {str(error).removesuffix(' Check the path.')} {remedy}") from None
     if any(store.manifest[key] != wanted[key] for key in ("fingerprint", "text_fingerprint")) or (
@@ -128,7 +130,7 @@ def _fingerprints(store: dict[str, Any]) -> dict[str, str]:
     return {name: part["fingerprint"] for name, part in store.get("parts", {}).items()}
 
 
-def _as_first_read(config: DataConfig, record: dict[str, Any], name: str) -> DataConfig:
+def _original_reader_config(config: DataConfig, record: dict[str, Any], name: str) -> DataConfig:
     """A corpus that was prepared beforehand was read with settings of its own, which the run's config does not have."""
     reader = record["stores"][name].get("reader", record["reader"])
     unchanged = [key for key in reader if getattr(config, key) == record["reader"].get(key, "auto")]
@@ -141,7 +143,7 @@ def _as_first_read(config: DataConfig, record: dict[str, Any], name: str) -> Dat
 def _kept_store(run: epath.Path, wanted: dict[str, Any], tokenizer: Tokenizer) -> Store:
     """The tokens that the run holds."""
     key = ["kept by a run", wanted["fingerprint"], wanted["files_digest"], tokenizer.fingerprint]
-    return fetched(digest_of(key), run / TOKENS_FOLDER, lambda: tokenizer)
+    return fetch_store(digest_of(key), run / TOKENS_FOLDER, lambda: tokenizer)
 
 
 def trained_store(run: epath.Path) -> Store | None:
@@ -150,10 +152,10 @@ def trained_store(run: epath.Path) -> Store | None:
     if not record["sources"]["train"]:
         with contextlib.suppress(MissingSource):
             return _kept_store(run, record["stores"]["train"], tokenizer)
-    return _store_at_hand(record, "train", tokenizer)
+    return _existing_store(record, "train", tokenizer)
 
 
-def _store_at_hand(record: dict[str, Any], name: str, tokenizer: Tokenizer) -> Store | None:
+def _existing_store(record: dict[str, Any], name: str, tokenizer: Tokenizer) -> Store | None:
     """The run's `train` or `test` store, if the cache has it or it was a prepared corpus that is still there."""
     wanted = record["stores"][name]
     for folder in (str(cache_entry(store_key(wanted["files_digest"], tokenizer))), *record["sources"][name][:1]):

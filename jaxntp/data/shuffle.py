@@ -1,7 +1,8 @@
-"""The order of the rows in each epoch: that of Grain's `seed(seed).shuffle().repeat()`, for many places at once.
+"""The order of the rows in each epoch, which equals that of Grain's `seed(seed).shuffle().repeat()`.
 
-Grain enciphers a place with four rounds of Simon (Beaulieu et al., 2013), again and again until the result is a row.
-It does so one place at a time, which takes longer than reading the row. Stopped runs depend on every bit of this order.
+Grain encrypts an index with four rounds of the Simon cipher (Beaulieu et al., 2013), and repeats that until the result
+is a valid row. It does so one index at a time, which is slower than reading the row, so this is a vectorized version.
+Resuming a stored run depends on every bit of this order.
 """
 
 from __future__ import annotations

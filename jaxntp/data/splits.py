@@ -1,7 +1,7 @@
-"""Which documents are for testing, for training and for the tokenizer. docs/data.md describes each method.
+"""Split a corpus into documents for testing, for training and for the tokenizer. docs/data.md has the methods.
 
-In a split, near-copies stand under the hash of their cluster, so that whatever counts copies once counts them once.
-The pieces of a held-out end are numbered in reading order instead.
+In a split, each document carries the hash of its cluster of near-copies in place of its own, so code that counts copies
+once also counts near-copies once. The pieces of a long file's held-out end are numbered in reading order instead.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Counts over documents, rows and batches."""
+"""Statistics of a corpus: document lengths, padding and truncation, and the loss of a unigram baseline."""
 
 from __future__ import annotations
 

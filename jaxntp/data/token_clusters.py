@@ -18,8 +18,8 @@ from jaxntp.data.digests import digest_of
 from jaxntp.data.near_copies import (
     MIX,
     SIGNATURE_SIZE,
-    Likeness,
     Signatures,
+    Similarity,
     cluster_hashes,
     cluster_labels,
     min_hashes,
@@ -30,7 +30,7 @@ from jaxntp.machine import cache_folder
 from jaxntp.storage import write_file
 
 _PHRASE_BYTES, _LEAST_PHRASE_TOKENS = 16, 4
-_LIKENESS = Likeness(band_size=3, least_agreeing=32)
+_SIMILARITY = Similarity(band_size=3, least_agreeing=32)
 _TOKENS_AT_ONCE = 2**16
 
 
@@ -40,7 +40,7 @@ def token_labels(stores: Sequence[Store], tokenizer: Tokenizer) -> Int[np.ndarra
     note = cache_folder() / "clusters" / f"{key[:32]}.npy"
     if not note.exists():
         signed = np.concatenate([signatures(store.documents, tokenizer) for store in stores])
-        np.save(content := io.BytesIO(), cluster_labels(signed, np.arange(len(signed)), _LIKENESS))
+        np.save(content := io.BytesIO(), cluster_labels(signed, np.arange(len(signed)), _SIMILARITY))
         write_file(note, content.getvalue())
     return np.load(note)
 

@@ -77,7 +77,7 @@ def _from_tokens(run: epath.Path, config: DataConfig | None, at_hand: Store | No
     store = at_hand if at_hand and at_hand.fingerprint == stores["train"]["fingerprint"] else trained_store(run)
     if store is None:
         reason = (
-            f"{run} has no record of what it was trained on, and its tokens are not at hand, so it may have seen this "
+            f"{run} has no record of what it was trained on, and its tokens cannot be found, so it may have seen this "
             "text. Repeat the command that trained it, which adds the record."
         )
         return unknown_text(_about(stores), reason)
@@ -152,7 +152,7 @@ def unseen(
         .unless(found.cut_otherwise, "The model was trained on these same files, cut into other documents.")
         .unless(
             left_out and offered.method == "end",
-            "The model was trained on parts of this text, so the rest was not written after the model was fixed.",
+            "The model was trained on parts of this text, so the model is not independent of the rest of it.",
         )
     )
     return Unseen(held_out, left_out, found.unknown, store)

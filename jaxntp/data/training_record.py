@@ -1,8 +1,7 @@
-"""What a run has been trained on, kept as hashes in its own folder, and which of some documents that includes."""
+"""A run's `seen/` folder: hashes of the text that it was trained on, and the test of other documents against them."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from jaxntp.data.near_copies import SIGNATURE_SIZE, have_near_copies
 from jaxntp.data.sketches import mostly_found
 from jaxntp.data.store.format import FORMAT_VERSION, Documents, Store, read_versioned
 from jaxntp.data.store.sketch_files import sketches_of
-from jaxntp.storage import copy_file, replacing, write_file
+from jaxntp.storage import copy_file, replacing, write_json
 
 FOLDER = "seen"
 _INDEX = "seen.json"
@@ -89,7 +88,7 @@ def write_record(run: epath.Path, texts: list[TrainedText]) -> None:
             files[kind] = {"name": name, "size": size}
         entries.append(text.about | {"files": files})
     index = {"format_version": FORMAT_VERSION, "texts": entries}
-    write_file(folder / _INDEX, json.dumps(index, indent=2).encode() + b"\n")
+    write_json(folder / _INDEX, index)
     needed = {_INDEX, *(file["name"] for entry in entries for file in entry["files"].values())}
     for path in list(folder.iterdir()):
         if path.name not in needed:

@@ -1,9 +1,8 @@
-"""The named texts that a run scores beside its two splits."""
+"""Validation sets: further named texts that a run scores at each evaluation."""
 
 from __future__ import annotations
 
 import hashlib
-import json
 import logging
 from collections.abc import Iterable
 
@@ -18,7 +17,7 @@ from jaxntp.data.readers.sources import Text
 from jaxntp.data.readers.token_shards import Shard
 from jaxntp.data.store.format import FORMAT_VERSION, Documents, among, read_versioned
 from jaxntp.data.store.preparation import open_store
-from jaxntp.storage import write_file
+from jaxntp.storage import write_json
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +60,9 @@ class Validation:
                 f"The run trains on the text of data.validation.{name}. Give it other text.",
             )
             if seen.any():
-                _log.warning("data.validation.%s: training documents or near-copies, not scored: %d", name, seen.sum())
+                _log.warning(
+                    "data.validation.%s: training documents or their near-copies left out: %d", name, seen.sum()
+                )
             self.sets[name] = documents.select(~seen)
         self.stream: np.ndarray | None = None
         """The ids that `data.stream_tokens` asks for, with the one that precedes the first prediction."""
@@ -76,7 +77,7 @@ class Validation:
     def save(self, run: epath.Path) -> None:
         if self.fingerprints:
             record = {"format_version": FORMAT_VERSION, "sets": self.fingerprints, "earlier_reading": self._earlier}
-            write_file(run / RECORD_FILE, json.dumps(record, indent=2).encode() + b"\n")
+            write_json(run / RECORD_FILE, record)
 
 
 def _test_stream(config: DataConfig, corpus: Corpus, count: int) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Fitting a run to its devices: their mesh, memory, attention kernel and compiler flags, and published facts."""
+"""Fit a run to its devices: the mesh, the memory, the attention kernel and the compiler's flags."""

@@ -1,4 +1,4 @@
-"""The attention kernel of a model on a mesh, and a run's record of it. Every host calls, and all get one answer."""
+"""Choose the attention kernel for a model and a mesh, and record it in the run. All hosts get the same one."""
 
 from __future__ import annotations
 

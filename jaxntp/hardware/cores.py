@@ -1,4 +1,4 @@
-"""Set this process up for a CPU's cores. For commands only: a library must not change its caller's process."""
+"""Make each CPU core a JAX device. Only the command line does this, since it changes the whole process."""
 
 from __future__ import annotations
 

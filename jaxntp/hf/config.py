@@ -1,4 +1,4 @@
-"""A `ModelConfig` as Hugging Face's config.json, and back. A setting that would change the logits is refused."""
+"""Convert between a `ModelConfig` and Hugging Face's config.json. A setting that we do not implement is refused."""
 
 from __future__ import annotations
 

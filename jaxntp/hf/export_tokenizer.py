@@ -87,7 +87,7 @@ def _obstacle(model: ModelProto) -> str | None:
         "has no byte fallback": not trainer.byte_fallback,
         "has user-defined pieces": any(piece.type in (_Piece.USER_DEFINED, _Piece.UNUSED) for piece in model.pieces),
         "has pieces of equal score": len(set(merged)) < len(merged),
-        "has characters that are no pieces": not set(SPACE + "".join(scores)) <= scores.keys(),
+        "has pieces with characters that are not in its vocabulary": not set(SPACE + "".join(scores)) <= scores.keys(),
         "has control pieces of one character": any(len(p.piece) == 1 and p.piece not in scores for p in model.pieces),
     }
     return next((obstacle for obstacle, present in obstacles.items() if present), None)

@@ -1,4 +1,4 @@
-"""Which implementations a device could run, before any is tried."""
+"""List the attention implementations that a device supports, before any of them is compiled or timed."""
 
 from __future__ import annotations
 

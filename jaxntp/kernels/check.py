@@ -1,4 +1,4 @@
-"""The comparison with the reference that a kernel must pass on a device before a run trusts it."""
+"""Compare a kernel's outputs and gradients with the reference on this device, before a run uses it."""
 
 from __future__ import annotations
 

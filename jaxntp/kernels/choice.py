@@ -1,4 +1,4 @@
-"""Which implementation a run uses, and why."""
+"""Choose the fastest attention implementation that matches the reference, and say why it was chosen."""
 
 from __future__ import annotations
 
@@ -101,12 +101,12 @@ def _fastest(requested: str, trials: dict[str, Trial], device: Any) -> Choice:
     if not seconds:
         cause = "; ".join(f"{name} was rejected on {kind}: {trial.fault}" for name, trial in trials.items())
         if requested == "auto":
-            raise UserError(f"No attention works on this device: {cause}. Run `jaxntp doctor`.")
+            raise UserError(f"No attention kernel works on this device: {cause}. Run `jaxntp doctor`.")
         raise implementations.refusal(requested, cause)
     for name, trial in trials.items():
         if trial.fault is not None:
             level = logging.WARNING if trial.wrong or seconds.keys() == {"blocked"} else logging.INFO
-            logger.log(level, "The attention of %s was rejected, because %s.", name, trial.fault)
+            logger.log(level, "The %s attention kernel was rejected, because %s.", name, trial.fault)
     ranked = sorted(seconds, key=seconds.__getitem__)
     times = ", ".join(f"{name} {1000 * seconds[name]:.3g} ms" for name in ranked)
     interpreted = "; a CPU interprets kernels, slowly" * (device.platform == "cpu")

@@ -1,4 +1,4 @@
-"""What a forward and a backward pass exchange, and how the two become one differentiable function."""
+"""The types that all attention kernels share, and the custom VJP that joins a forward and a backward kernel."""
 
 from __future__ import annotations
 

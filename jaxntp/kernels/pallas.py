@@ -1,4 +1,4 @@
-"""The `pallas` implementation: an untimed kernel for whichever platform is being compiled for."""
+"""The `pallas` implementation: our kernel for the platform that is being compiled for, chosen without timing."""
 
 from __future__ import annotations
 

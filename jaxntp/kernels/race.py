@@ -1,4 +1,4 @@
-"""Check and time implementations on the device at hand, and remember how they did."""
+"""Check and time attention implementations on this device. The results are cached on disk."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def race(
         name, trial = crash.args
         _remember(file, known | {name: trial})
         raise UserError(
-            f"The device stopped answering while the attention of {name} was tried: {trial.fault}. "
+            f"The device stopped answering while the {name} attention kernel was tried: {trial.fault}. "
             "Start again, and that kernel will be left out; or set model.attention=blocked."
         ) from None
     # If none passed, the trouble is likely the device's.
@@ -109,7 +109,7 @@ def _trials(names: Sequence[str], shape: Shape, max_logit: bool) -> dict[str, Tr
         return Trial(min(seconds, _seconds(calls[name], min(_MOST_CALLS, 1 + int(_SECONDS_PER_TURN / seconds)))))
 
     for name in names:
-        _log.info("checking and timing the attention of %s", name)
+        _log.info("checking and timing the %s attention kernel", name)
         attend = functools.partial(implementations.run, name)
         program = jax.jit(functools.partial(check.both_ways, attend, max_logit=max_logit))
         calls[name] = functools.partial(program, *problem)

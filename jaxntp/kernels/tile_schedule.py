@@ -1,8 +1,8 @@
-"""Which tiles a block has to visit, and which of those need a mask.
+"""Which attention tiles a block of queries or keys must visit, and which of those need a mask.
 
-A block of queries walks from the diagonal back over the keys, and a block of keys from the diagonal on over the
-queries. A tile's distance counts from the first of that walk. Plain XLA surveys the segment ids, so that a kernel
-reads two numbers.
+A block of queries starts at the diagonal and goes back over the keys. A block of keys starts at the diagonal and goes
+forward over the queries. A tile's distance is its index in that order. The schedule is computed from the segment ids in
+plain XLA, so a kernel reads only two numbers for each block.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""What a run keeps in its folder, and how a model is loaded from it."""
+"""A run's folder: its config, checkpoints, metrics and compressed weights, and loading a model from it."""

@@ -1,4 +1,4 @@
-"""A fine-tune's change in one entropy-coded file, whose size is its code length. See docs/formats.md."""
+"""The difference between a fine-tuned model and its base, in one entropy-coded file. See docs/formats.md."""
 
 from __future__ import annotations
 

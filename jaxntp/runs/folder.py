@@ -16,7 +16,7 @@ from jaxntp.config.checks import require_known_version
 from jaxntp.config.loading import RUN_LENGTH, dump_config, load_config
 from jaxntp.errors import UserError
 from jaxntp.runs.paths import require_usable
-from jaxntp.storage import in_bucket, write_file
+from jaxntp.storage import in_bucket, write_file, write_json
 
 LOCK_NAME = ".lock"
 
@@ -96,7 +96,7 @@ class RunFolder:
         return content
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        write_file(self.path / name, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+        write_json(self.path / name, content)
 
     def require_ours(self) -> None:
         """Refuse a path that cannot hold a run, or holds anything but a run or a start that was killed early."""

@@ -1,4 +1,4 @@
-"""One writer to a run at a time."""
+"""Lock a run's folder, so that only one process trains in it at a time."""
 
 from __future__ import annotations
 

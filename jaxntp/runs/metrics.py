@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and TensorBoard's copy of it."""
+"""Write each step's metrics to `metrics.jsonl` and to TensorBoard, and read them back."""
 
 from __future__ import annotations
 

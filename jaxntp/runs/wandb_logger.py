@@ -1,4 +1,4 @@
-"""A run's copy in Weights & Biases. Whatever goes wrong with it, training goes on."""
+"""Log a run's metrics to Weights & Biases. If that fails, training goes on without it."""
 
 from __future__ import annotations
 

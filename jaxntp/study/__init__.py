@@ -1,1 +1,1 @@
-"""Experiments and their figures."""
+"""Sweeps, the HTML reports of runs and sweeps, and the chain-of-thought experiments."""

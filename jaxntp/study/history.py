@@ -1,4 +1,4 @@
-"""A run's `metrics.jsonl`, thinned to what a figure can show."""
+"""Read a run's `metrics.jsonl`, subsampled to as many rows as a figure can show."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Do traces reduce the examples that learning needs? Two classes, with exact version spaces and so no optimizer."""
+"""Does chain-of-thought supervision reduce the examples that learning needs?
+
+In the two classes here, the set of models that fit the examples (the version space) is computed exactly, so no
+optimizer affects the answer.
+"""
 
 from __future__ import annotations
 

@@ -184,4 +184,4 @@ def test_when_a_sweep_grows_its_intervals_are_proved_again_or_left_out(swept, co
     rows = table(out, "proved")
     assert [row["delta"] for row in rows] == [str(0.05 / 9), "", str(0.05 / 9), str(0.05 / 9)]
     assert float(rows[0]["lower"]) < cells[0]["headline"]["lower"]
-    assert "For 1 cell the interval must be computed again" in (out / "report.html").read_text()
+    assert "For 1 model the interval must be computed again" in (out / "report.html").read_text()

@@ -142,7 +142,7 @@ def test_a_bucket_path_that_its_client_would_take_for_a_pattern_is_refused(jsonl
 def test_the_number_of_cores_changes_no_file(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_CHARACTERS_PER_CORE", 500)
     for cores in (1, 5):
-        for module in (writing, kinds):
+        for module in (writer, kinds):
             monkeypatch.setattr(module, "cores", lambda cores=cores: cores)
         prepare(f"on-{cores}", tokenizer=None, vocab_size=300)
     assert contents(tmp_path / "on-1") == contents(tmp_path / "on-5")

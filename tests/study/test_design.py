@@ -75,7 +75,7 @@ def test_no_name_leaves_the_sweeps_folder_or_meets_another(sweep_of):
         ("runs: [{extends: minintp-4}, {extends: minintp-5}]", ["data.fraction=0.1"], "come out the same"),
         ("runs: [{name: 010}]", [], "in quotes"),
         ("runs: [{name: odd, model.width: 7}]", [], "run odd: model.width"),
-        ("grid: {" + ", ".join(f"key{n}: [1, 2]" for n in range(60)) + "}", [], "the most is 10,000"),
+        ("grid: {" + ", ".join(f"key{n}: [1, 2]" for n in range(60)) + "}", [], "the limit is 10,000"),
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(sweep_of, text, words, message):

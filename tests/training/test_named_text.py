@@ -26,7 +26,7 @@ def test_it_resumes_with_its_text_moved_and_every_set_has_the_loss_that_eval_giv
         return load_config(None, [*tiny_settings[1:], "mesh.data=1", "data.mixture.cats.weight=3", *words])
 
     whole = jaxntp.train(config("text"), tmp_path / "whole")
-    assert "data.validation.cats: training documents or near-copies, not scored: 1" in caplog.text
+    assert "data.validation.cats: training documents or their near-copies left out: 1" in caplog.text
     jaxntp.train(config("text"), tmp_path / "run", callbacks=[lambda row: row["step"] == 6])
     shutil.copytree(tmp_path / "text", tmp_path / "moved")
     with pytest.raises(UserError, match=r"data\.validation\.birds is other text"):

@@ -69,7 +69,7 @@ def csv_records(opened: Callable[[], TextFile], field: str, delimiters: str, quo
                 widths.append(line.count("\t") + 1)
             yield line
 
-    dialect = layout.dialect | {"quoting": csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL}
+    dialect: dict[str, Any] = layout.dialect | {"quoting": csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL}
     rows = csv.reader(checked_lines(), strict=True, **dialect)
     while True:
         where = file.at(layout.line + layout.has_header + rows.line_num)

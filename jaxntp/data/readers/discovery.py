@@ -1,4 +1,4 @@
-"""From the SOURCEs that a user names to files and datasets."""
+"""Find the files and datasets that a source names: a path, a glob, `PATH:SPLIT`, `hf:NAME` or `tfds:NAME`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from typing import TypeAlias
 from jaxntp.config.checks import require
 from jaxntp.config.data import BeforeShards, DataConfig
 from jaxntp.data import locations
-from jaxntp.data.locations import Place
+from jaxntp.data.locations import Location
 from jaxntp.data.readers import hf_datasets, tfds
 from jaxntp.data.readers.files import File
 from jaxntp.data.readers.records import MissingSource
@@ -120,7 +120,7 @@ def files_by_split(source: str, config: DataConfig) -> dict[str | None, list[Fil
     return {}
 
 
-def _in_every_split(source: str) -> list[Place]:
+def _in_every_split(source: str) -> list[Location]:
     """The paths that match, or the folder of each split of a saved dataset."""
     paths = _matches(source)
     if len(paths) == 1 and (paths[0] / "dataset_dict.json").exists():
@@ -128,11 +128,13 @@ def _in_every_split(source: str) -> list[Place]:
     return paths
 
 
-def _files_at(path: Place, config: DataConfig, warn: Callable[..., None], *, with_shards: bool = False) -> list[File]:
+def _files_at(
+    path: Location, config: DataConfig, warn: Callable[..., None], *, with_shards: bool = False
+) -> list[File]:
     return _folder_files(path, config, warn, with_shards) if path.is_dir() else [File(path, config)]
 
 
-def _matches(source: str) -> list[Place]:
+def _matches(source: str) -> list[Location]:
     if not (paths := locations.matches(source)):
         raise MissingSource(f"No file or folder matches {source!r}. Check the path.")
     for path in paths:
@@ -146,7 +148,7 @@ def _matches(source: str) -> list[Place]:
     return [path for path in paths if len(paths) == 1 or not _describes(path)]
 
 
-def _describes(file: Place) -> bool:
+def _describes(file: Location) -> bool:
     """Whether the `datasets` library wrote it about the data."""
     return file.name in _DESCRIPTIONS or (file.name == "state.json" and (file.parent / _DESCRIPTIONS[0]).exists())
 
@@ -155,7 +157,7 @@ def _is_readme(file: File) -> bool:
     return file.path.name.lower().startswith(("readme", "license"))
 
 
-def _folder_files(folder: Place, config: DataConfig, warn: Callable[..., None], with_shards: bool) -> list[File]:
+def _folder_files(folder: Location, config: DataConfig, warn: Callable[..., None], with_shards: bool) -> list[File]:
     """Those with a known extension, or all if none has one. A dataset's README is not part of it.
 
     Token shards count only where there is no text, unless `with_shards`.
@@ -186,19 +188,19 @@ def _folder_files(folder: Place, config: DataConfig, warn: Callable[..., None], 
 
 
 @contextlib.contextmanager
-def _reading_saved(folder: Place) -> Iterator[None]:
+def _reading_saved(folder: Location) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"The saved dataset in {folder} is damaged ({error!r}). Save it again.") from None
 
 
-def _saved_splits(folder: Place) -> list[str]:
+def _saved_splits(folder: Location) -> list[str]:
     with _reading_saved(folder):
         return list(json.loads((folder / "dataset_dict.json").read_bytes())["splits"])
 
 
-def _saved_dataset(folder: Place) -> list[Place] | None:
+def _saved_dataset(folder: Location) -> list[Location] | None:
     """The files that `save_to_disk` lists. The library's own caches may lie beside them."""
     with _reading_saved(folder):
         if (folder / "dataset_dict.json").exists():
@@ -213,14 +215,14 @@ def _saved_dataset(folder: Place) -> list[Place] | None:
         return [folder / each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]]
 
 
-def _files(folder: Path) -> Iterator[Place]:
+def _files(folder: Path) -> Iterator[Location]:
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
         here = Path(parent)
         folders[:] = sorted(name for name in folders if _may_hold_text(here / name) and not _loops(here / name))
         yield from (here / name for name in sorted(names) if name[0] != "." and (here / name).is_file())
 
 
-def _objects(folder: Place) -> dict[Place, locations.Stamp]:
+def _objects(folder: Location) -> dict[Location, locations.Stamp]:
     found = locations.objects_under(folder)
     above = {path: [parent for parent in path.parents if len(parent.parts) > len(folder.parts)] for path in found}
     closed = {
@@ -229,7 +231,7 @@ def _objects(folder: Place) -> dict[Place, locations.Stamp]:
     return {path: stamp for path, stamp in found.items() if path.name[0] != "." and closed.isdisjoint(above[path])}
 
 
-def _may_hold_text(folder: Place) -> bool:
+def _may_hold_text(folder: Location) -> bool:
     """Not hidden, and not written by jaxntp."""
     is_run = (folder / "config.yaml").exists() and (folder / "data.json").exists()
     return not (folder.name.startswith((".", "__MACOSX", "__pycache__")) or holds_store(folder) or is_run)

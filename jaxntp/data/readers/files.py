@@ -1,4 +1,4 @@
-"""One file as a source of records: its compression and its format, both by its name."""
+"""`File`: open one file, decompress it, and choose its reader by its extension."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from jaxntp.config.data import BeforeShards, DataConfig, FirstReading
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.locations import Place, Stamp, stamp
+from jaxntp.data.locations import Location, Stamp, stamp
 from jaxntp.data.readers import csv_files, json_files, parquet_files
 from jaxntp.data.readers.plain_text import Sections, text_records, text_stream
 from jaxntp.data.readers.records import Record, TextFile, zstd
@@ -56,7 +56,7 @@ _LFS_POINTER = rb"version https://git-lfs\.github\.com/spec/v1\r?\noid sha256:"
 
 
 class File:
-    def __init__(self, path: Place, config: DataConfig, known: Stamp | None = None) -> None:
+    def __init__(self, path: Location, config: DataConfig, known: Stamp | None = None) -> None:
         self._stamp = known or stamp(path)
         self.path, self.name, self.size = path, os.fspath(path), self._stamp.size
         self.compression = path.suffix.lower() if path.suffix.lower() in _DECOMPRESSORS else None

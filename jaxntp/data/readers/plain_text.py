@@ -41,7 +41,7 @@ def text_records(file: TextFile, unit: TextUnit, *, few: bool, markers: bool = T
     """`few` says that the corpus has under `FEW_FILES` files, and `markers` that end-of-text markers part documents."""
     if unit in ("line", "paragraph"):
         records = _lines(file) if unit == "line" else _paragraphs(file)
-        return _parted(records) if markers else records
+        return _cut_at_markers(records) if markers else records
     return _sections(file, few) if markers and unit == "auto" else _whole_or_pieces(file, file, unit, few)
 
 
@@ -59,7 +59,7 @@ def _lines(file: TextFile) -> Iterator[Record]:
     return (file.fault(line, number) or (line, Cut.BY_OPTION) for number, line in file.lines() if line.strip())
 
 
-def _parted(records: Iterable[Record]) -> Iterator[Record]:
+def _cut_at_markers(records: Iterable[Record]) -> Iterator[Record]:
     """Lines or paragraphs, each cut at the markers in it."""
     for record in records:
         if isinstance(record, Bad):

@@ -1,4 +1,4 @@
-"""What every reader shares: decoded lines, the limit on a record, and how a fault is put to the user."""
+"""What all readers share: the kinds of record, finding the text field, and decoding a file line by line."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Strings that a caller has in Python, as a source of records."""
+"""Read the strings that a caller gives as `documents=` in Python."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The token store: its format, how it is written, and the cache of stores."""
+"""A store is a tokenized corpus on disk: a folder from `jaxntp prepare`, or an entry in this machine's cache."""

@@ -1,4 +1,4 @@
-"""A store is written once, by one process, in a folder that the user names or in this machine's cache."""
+"""The cache of stores, and the lock that lets exactly one process write each store."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 from jaxntp import locks, progress
 from jaxntp.config.data import Split
 from jaxntp.data.digests import digest_of, file_digest, remember_digest
-from jaxntp.data.locations import Place
+from jaxntp.data.locations import Location
 from jaxntp.data.readers.records import MissingSource
 from jaxntp.data.store.format import (
     ARRAY_FILES,
@@ -47,19 +47,19 @@ def cached_store(key: str, write: Callable[[Path], dict[str, Any]]) -> Store:
     folder = cache_entry(key)
     if folder.is_symlink():
         with contextlib.suppress(DamagedStore):
-            return _sound_store(folder)
+            return _checked_store(folder)
         with writing(folder):
             folder.unlink(missing_ok=True)
-    return made_once(folder, write)
+    return write_once(folder, write)
 
 
-def made_once(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Store:
+def write_once(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Store:
     """Whoever comes second waits and then finds the store. A killed writer leaves no manifest, and no lock held."""
     with contextlib.suppress(DamagedStore):
-        return _sound_store(folder)
+        return _checked_store(folder)
     with writing(folder), _locked(folder) as confirm:
         with contextlib.suppress(DamagedStore):
-            return _sound_store(folder)
+            return _checked_store(folder)
         (folder / UNFINISHED).touch()
         _remove_store(folder)
         try:
@@ -79,7 +79,7 @@ def made_once(folder: Path, write: Callable[[Path], dict[str, Any]]) -> Store:
     return store
 
 
-def _sound_store(folder: Path) -> Store:
+def _checked_store(folder: Path) -> Store:
     store = Store(folder)
     try:
         store.tokenizer  # noqa: B018 (loading it checks it)
@@ -115,7 +115,7 @@ def store_key(text_digest: str, tokenizer: Tokenizer | int, split: Split = "docu
     return digest_of([FORMAT_VERSION, text_digest, tokenizer, *([split] if split in ("auto", "end") else [])])
 
 
-def fetched(key: str, source: Place, tokenizer: Callable[[], Tokenizer]) -> Store:
+def fetch_store(key: str, source: Location, tokenizer: Callable[[], Tokenizer]) -> Store:
     """The cache's copy of a store that may be in a bucket, where it cannot be mapped."""
 
     def fetch(folder: Path) -> dict[str, Any]:
@@ -135,13 +135,13 @@ def fetched(key: str, source: Place, tokenizer: Callable[[], Tokenizer]) -> Stor
     return cached_store(key, fetch)
 
 
-def copy_store(store: Store, tokenizer: Tokenizer, target: Place) -> None:
+def copy_store(store: Store, tokenizer: Tokenizer, target: Location) -> None:
     tokenizer.save(target)
     _copy_arrays(store.folder, target, store.manifest, "copying the corpus")
     write_file(target / MANIFEST, (store.folder / MANIFEST).read_bytes())
 
 
-def _copy_arrays(source: Place, target: Place, manifest: dict[str, Any], stage: str) -> None:
+def _copy_arrays(source: Location, target: Location, manifest: dict[str, Any], stage: str) -> None:
     size = manifest["tokens"] * int(manifest["token_type"][-1])
     advance = progress.counter(stage, size)
     for name in (*ARRAY_FILES, *(name for name in SKETCH_FILES if (source / name).exists())):

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxntp.config.checks import require_known_version
 from jaxntp.data.digests import file_digest
-from jaxntp.data.locations import Place
+from jaxntp.data.locations import Location
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.data.tokenizers.lookup import load_tokenizer
 from jaxntp.errors import UserError
@@ -41,29 +42,25 @@ class DamagedStore(UserError):
     pass
 
 
-def holds_store(folder: Place) -> bool:
+def holds_store(folder: Location) -> bool:
     """Whether jaxntp has written a store here, or begun to. A user's own corpus.json makes none."""
     begun = (folder / UNFINISHED).exists() or (folder / SHARES).exists()
     return begun or ((folder / MANIFEST).exists() and (folder / "hashes.bin").exists())
 
 
-def unfinished(folder: Place) -> DamagedStore:
+def unfinished(folder: Location) -> DamagedStore:
     how = "with --join, once every share is done" if (folder / SHARES).exists() else "again"
     return DamagedStore(f"{folder} is an unfinished prepared corpus. Run `jaxntp prepare` on its text {how}.")
 
 
-def read_versioned(path: Place) -> dict[str, Any]:
+def read_versioned(path: Location) -> dict[str, Any]:
     """A JSON file of ours, unless a newer jaxntp wrote it."""
     try:
         content = json.loads(path.read_bytes())
-        newer = content["format_version"] > FORMAT_VERSION
+        version = int(content["format_version"])
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedStore(f"{path} is damaged ({error!r}). Restore it from a copy, or make it again.") from None
-    if newer:
-        raise UserError(
-            f"{path} has format_version {content['format_version']}, and this jaxntp reads up to {FORMAT_VERSION}. "
-            "Upgrade jaxntp."
-        )
+    require_known_version(version, FORMAT_VERSION, path)
     return content
 
 

@@ -1,4 +1,4 @@
-"""The parts of a mixture as one store, so that splits, copies and certificates are as for any corpus."""
+"""Join the corpora of a mixture into one store, the pool, which is then split and certified like any other."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from jaxntp.data.readers.sources import LeftOut, Text
 from jaxntp.data.store.cache import store_key
 from jaxntp.data.store.format import Documents, Store
 from jaxntp.data.store.preparation import (
+    finish_manifest,
     has_another_end,
     prepared_store,
     require_tokenizer,
     store_of,
     through_cache,
-    with_tokenizer,
 )
 from jaxntp.data.store.tokenizer_share import given_or_trained
 from jaxntp.data.store.writer import Encoded, stored, write_arrays
@@ -62,7 +62,7 @@ def open_pool(config: DataConfig, tokenizer: Tokenizer | int, limit: int | None 
                 for name, each in manifests.items()
             },
         }
-        return with_tokenizer(folder, pool | write_arrays(folder, _in_turn(stores), chosen), chosen, share)
+        return finish_manifest(folder, pool | write_arrays(folder, _concatenated(stores), chosen), chosen, share)
 
     if has_another_end(store := through_cache(digest, tokenizer, config.split, write), config.split, order):
         digest = digest_of([digest, order])
@@ -70,7 +70,7 @@ def open_pool(config: DataConfig, tokenizer: Tokenizer | int, limit: int | None 
     return store
 
 
-def _in_turn(stores: list[Store]) -> Encoded:
+def _concatenated(stores: list[Store]) -> Encoded:
     advance = progress.counter("pooling the mixture", sum(store.manifest["tokens"] for store in stores))
     for store in stores:
         for ids, entries in stored(store.documents):
@@ -80,7 +80,7 @@ def _in_turn(stores: list[Store]) -> Encoded:
 
 def by_part(pool: Store, documents: Documents) -> dict[str, Documents]:
     """Those of a pool's `documents` that came from each part. A part's tokens lie together."""
-    require("parts" in pool.manifest, "This run draws on a mixture, so name its text with data.mixture.")
+    require("parts" in pool.manifest, "This run was trained on a mixture, so give its sources as data.mixture.")
     found, start = {}, 0
     for name, part in pool.manifest["parts"].items():
         found[name] = documents.select((documents.starts >= start) & (documents.starts < start + part["tokens"]))

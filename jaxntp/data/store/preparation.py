@@ -1,4 +1,4 @@
-"""From sources to a store: in a folder that the user names, or in this machine's cache."""
+"""Tokenize sources into a store, in the folder given to `jaxntp prepare` or in this machine's cache."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from typing import Any
 from jaxntp.config.checks import require
 from jaxntp.config.data import BeforeShards, DataConfig, FirstReading, Split, reader_settings
 from jaxntp.data.digests import digest_of
-from jaxntp.data.locations import Place, located
+from jaxntp.data.locations import Location, located
 from jaxntp.data.readers.discovery import selection
 from jaxntp.data.readers.sources import Text
 from jaxntp.data.readers.split_names import HELD_OUT
 from jaxntp.data.readers.strings import Strings
-from jaxntp.data.store.cache import LOCK, cache_entry, cached_store, copy_store, fetched, made_once, store_key
+from jaxntp.data.store.cache import LOCK, cache_entry, cached_store, copy_store, fetch_store, store_key, write_once
 from jaxntp.data.store.format import (
     FORMAT_VERSION,
     MANIFEST,
@@ -90,15 +90,15 @@ def through_cache(digest: str, tokenizer: Tokenizer | int, split: Split, write: 
     return store
 
 
-def prepare(sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer | int) -> Store:
+def prepare(sources: Sequence[str], out: Location, config: DataConfig, tokenizer: Tokenizer | int) -> Store:
     """Write a store into `out`, unless it is already there. Nothing else is ever overwritten."""
     if not isinstance(tokenizer, Tokenizer):
         check_vocabulary(tokenizer)
     text = text_to_prepare(sources, out, config, tokenizer)
-    return written(out, text, tokenizer, functools.partial(write_text, text=text, tokenizer=tokenizer))
+    return write_prepared(out, text, tokenizer, functools.partial(write_text, text=text, tokenizer=tokenizer))
 
 
-def text_to_prepare(sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer | int) -> Text:
+def text_to_prepare(sources: Sequence[str], out: Location, config: DataConfig, tokenizer: Tokenizer | int) -> Text:
     # Another task of an array may begin the store between the two looks.
     if out.exists() and (not out.is_dir() or {path.name for path in out.iterdir()} - {LOCK}) and not holds_store(out):
         raise UserError(f"{out} already exists and is not a prepared corpus. Give --out a new or empty folder.")
@@ -109,12 +109,12 @@ def text_to_prepare(sources: Sequence[str], out: Place, config: DataConfig, toke
     return Text(sources, config, tokenizer)
 
 
-def written(out: Place, text: Text, tokenizer: Tokenizer | int, write: Writer) -> Store:
+def write_prepared(out: Location, text: Text, tokenizer: Tokenizer | int, write: Writer) -> Store:
     """The store of `text` in `out`. One for a bucket is made in the cache, and then copied."""
     readings = (text.config, BeforeShards(**vars(text.config)), FirstReading.of(text.config))
     digests = [text.digest(config) for config in readings]
     keys = [store_key(digest, tokenizer, split) for split in (text.split, "document") for digest in digests]
-    store = None if in_bucket(out) else _written_here(Path(out), write)
+    store = None if in_bucket(out) else _write_locally(Path(out), write)
     manifest = store.manifest if store else read_versioned(out / MANIFEST) if (out / MANIFEST).exists() else None
     if manifest is not None and manifest["key"] not in keys:
         raise UserError(
@@ -138,10 +138,10 @@ def written(out: Place, text: Text, tokenizer: Tokenizer | int, write: Writer) -
     return store
 
 
-def _written_here(out: Path, write: Writer) -> Store:
+def _write_locally(out: Path, write: Writer) -> Store:
     is_new = not out.exists()
     try:
-        return made_once(out, write)
+        return write_once(out, write)
     except BaseException:
         if is_new and {path.name for path in out.glob("*")} <= {LOCK}:
             with contextlib.suppress(OSError):
@@ -157,7 +157,7 @@ def prepared_store(sources: Sequence[str]) -> Store | None:
     return _from_bucket(folder) if in_bucket(folder) else Store(Path(folder))
 
 
-def _prepared_folder(sources: Sequence[str]) -> Place | None:
+def _prepared_folder(sources: Sequence[str]) -> Location | None:
     """A prepared corpus holds its training text itself, and its other splits as stores in folders of their names."""
     if len(sources) != 1:
         return None
@@ -169,10 +169,10 @@ def _prepared_folder(sources: Sequence[str]) -> Place | None:
     return folder
 
 
-def _from_bucket(folder: Place) -> Store:
+def _from_bucket(folder: Location) -> Store:
     if not (folder / MANIFEST).exists():
         raise unfinished(folder)
-    return fetched(digest_of(read_versioned(folder / MANIFEST)), folder, lambda: load_tokenizer(folder))
+    return fetch_store(digest_of(read_versioned(folder / MANIFEST)), folder, lambda: load_tokenizer(folder))
 
 
 def _named(tokenizer: Tokenizer) -> str:
@@ -195,10 +195,10 @@ def write_text(folder: Path, text: Text, tokenizer: Tokenizer | int, batches: En
         "left_out": dataclasses.asdict(text.left_out),
         "cut_files": [f"{content_hash:016x}" for content_hash in sorted(text.cut_files)],
     }
-    return with_tokenizer(folder, of_text | arrays, tokenizer, share)
+    return finish_manifest(folder, of_text | arrays, tokenizer, share)
 
 
-def with_tokenizer(
+def finish_manifest(
     folder: Path, manifest: dict[str, Any], tokenizer: Tokenizer, share: TokenizerShare | None
 ) -> dict[str, Any]:
     """Save it, sketch the documents unless training it did, and complete the manifest."""

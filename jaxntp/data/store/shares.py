@@ -1,7 +1,7 @@
-"""One corpus prepared by many tasks, each on its share of the files, and then joined.
+"""`jaxntp prepare --share I/N` and `--join`: N jobs each tokenize some of the files, and one joins the results.
 
-A share is written in pieces of whole files. Each is named after its content, so a task that was killed skips those
-that it had finished.
+A job writes its share in pieces of whole files. Each piece is named after its content, so a job that was killed skips
+the pieces that it had finished.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ from jaxntp import progress
 from jaxntp.config.checks import require
 from jaxntp.config.data import DataConfig, reader_settings
 from jaxntp.data.digests import digest_of, file_digest
-from jaxntp.data.locations import Place
+from jaxntp.data.locations import Location
 from jaxntp.data.readers.sources import LeftOut, Text
 from jaxntp.data.store.format import FORMAT_VERSION, MANIFEST, SHARES, Store, read_versioned
-from jaxntp.data.store.preparation import prepare, text_to_prepare, write_text, written
+from jaxntp.data.store.preparation import prepare, text_to_prepare, write_prepared, write_text
 from jaxntp.data.store.writer import Encoded, encoded
 from jaxntp.data.tokenizers.kinds import Tokenizer
 from jaxntp.errors import UserError
@@ -40,7 +40,7 @@ Piece = dict[str, Any]
 
 
 def prepare_share(
-    sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer, share: int, shares: int
+    sources: Sequence[str], out: Location, config: DataConfig, tokenizer: Tokenizer, share: int, shares: int
 ) -> dict[str, int]:
     """Counts of what the share, from 0, holds."""
     text, folder = text_to_prepare(sources, out, config, tokenizer), out / SHARES
@@ -68,7 +68,7 @@ def _piece_ends(sizes: np.ndarray, own: range) -> Iterator[tuple[int, int]]:
             start = stop
 
 
-def _piece(text: Text, tokenizer: Tokenizer, folder: Place, job: str) -> Piece:
+def _piece(text: Text, tokenizer: Tokenizer, folder: Location, job: str) -> Piece:
     name = digest_of([job, [part.name for part in text.parts], text.contents])[:32]
     if (folder / f"{name}.json").exists():
         _log.info("files that were prepared before are skipped")
@@ -91,11 +91,11 @@ def _piece(text: Text, tokenizer: Tokenizer, folder: Place, job: str) -> Piece:
     return piece
 
 
-def _write_json(path: Place, content: dict[str, Any]) -> None:
+def _write_json(path: Location, content: dict[str, Any]) -> None:
     write_file(path, json.dumps({"format_version": FORMAT_VERSION, **content}).encode())
 
 
-def join_shares(sources: Sequence[str], out: Place, config: DataConfig, tokenizer: Tokenizer) -> Store:
+def join_shares(sources: Sequence[str], out: Location, config: DataConfig, tokenizer: Tokenizer) -> Store:
     """The store that one `prepare` would have written. The files are hashed again, but not tokenized."""
     folder = out / SHARES
     if (out / MANIFEST).exists():
@@ -106,12 +106,14 @@ def join_shares(sources: Sequence[str], out: Place, config: DataConfig, tokenize
         require(any(piece["documents"] for piece in pieces), f"The corpus is empty: {text.name} holds no documents.")
         text.cut_files = {content_hash for piece in pieces for content_hash in piece["cut_files"]}
         text.left_out = LeftOut.together(piece["left_out"] for piece in pieces)
-        store = written(out, text, tokenizer, lambda here: write_text(here, text, tokenizer, _read(folder, pieces)))
+        store = write_prepared(
+            out, text, tokenizer, lambda here: write_text(here, text, tokenizer, _read(folder, pieces))
+        )
     epath.Path(folder).rmtree(missing_ok=True)
     return store
 
 
-def _all_pieces(folder: Place, text: Text, job: str) -> list[Piece]:
+def _all_pieces(folder: Location, text: Text, job: str) -> list[Piece]:
     """Those of a complete set of shares that were made from the files as they are now."""
     files = [file for file in folder.iterdir() if file.name.startswith("share-")] if folder.exists() else []
     require(bool(files), f"No share has been finished in {folder.parent}. Run this command with --share I/N first.")
@@ -159,13 +161,13 @@ def _listed(items: Sequence[object]) -> str:
     return ", ".join(map(str, items[:20])) + ", ..." * (len(items) > 20)
 
 
-def _read(folder: Place, pieces: Sequence[Piece]) -> Encoded:
+def _read(folder: Location, pieces: Sequence[Piece]) -> Encoded:
     advance = progress.counter("joining", sum(piece["tokens"] for piece in pieces))
     for piece in pieces:
         path = folder / f"{piece['name']}.npy"
         if not path.exists() or file_digest(path) != piece["digest"]:
             (folder / f"{piece['name']}.json").unlink(missing_ok=True)
-            raise UserError(f"{path} is damaged or missing. Run the shares again; they skip what is sound.")
+            raise UserError(f"{path} is damaged or missing. Run the shares again; they skip the intact files.")
         with path.open("rb") as file:
             for _ in range(piece["batches"]):
                 ids, entries = (np.lib.format.read_array(file) for _ in range(2))

@@ -1,4 +1,4 @@
-"""A store's sketches and clusters, written with it, so that a run's start never has to read its tokens."""
+"""Write a store's sketches (see `data/sketches.py`) and near-copy clusters, so that no run has to compute them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Train a tokenizer for a store, on documents that its split will neither hold out nor train on."""
+"""Set aside a share of the documents, used neither for training nor for testing, and train a tokenizer on it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the other files of a Hugging Face folder say of its tokenizer."""
+"""Read a tokenizer's special and added tokens from the other files of a Hugging Face folder."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One self-contained HTML page, and the files of its figures and tables. Whatever it is given stays text."""
+"""Build one self-contained HTML page, and the files of its figures and tables. All text is escaped."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
     _add_answer(page, config, history, summary, certified)
     page.paragraph(" ".join(run_sentences.on_training(config, record, history, summary)))
     if (run.path / SCORES).exists():
-        page.paragraph("This run is a cell of a sweep, which scores all its training text. Cite the sweep's gap.")
+        page.paragraph("This run is part of a sweep, which scores all its training text. Cite the sweep's gap.")
     if summary is not None and "constraints" in summary:
         page.paragraph(" ".join(on_binding(summary["constraints"])))
     _add_losses(page, config, history, summary)

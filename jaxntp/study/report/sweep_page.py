@@ -25,7 +25,7 @@ _LARGEST_EXPONENT = 700
 def build(folder: RunFolder) -> Page:
     results = read_results(folder)
     runs = results.runs
-    require(bool(runs), f"No cell of {folder.path} is finished, so there is nothing to report. Run `jaxntp sweep`.")
+    require(bool(runs), f"No run of {folder.path} is finished, so there is nothing to report. Run `jaxntp sweep`.")
     families = {axis: family(runs, axis) for axis in AXES}
     exponents = {axis: scaling.exponent(members, axis) for axis, members in families.items()}
     varied = {axis: members for axis, members in families.items() if members}
@@ -33,8 +33,8 @@ def build(folder: RunFolder) -> Page:
     page = Page(f"Sweep {folder.path.name}")
     cells = sum(len(run.seeds) for run in runs)
     page.paragraph(
-        f"{cells:,} of {cells + len(results.missing):,} cells are finished. The gap is test loss less training loss, "
-        "both at the training length. Cite the gaps here: a cell's own summary scores only a sample of its training "
+        f"{cells:,} of {cells + len(results.missing):,} models are trained. The gap is test loss less training loss, "
+        "both at the training length. Cite the gaps here: a run's own summary scores only a sample of its training "
         "text. B is the size of a layer's largest weight matrix, C its largest attention score, and s_L Li et al.'s "
         "product of the two over layers, all as the last step saw them. Their rate for the gap is √(Θ/(N m)), for Θ "
         "parameters and N rows of m tokens."
@@ -50,7 +50,7 @@ def build(folder: RunFolder) -> Page:
         rows = [(cell.name, cell.config.train.seed, reason or "not finished") for cell, reason in results.missing]
         page.table(
             "unfinished",
-            "Cells that this report leaves out.",
+            "The runs and seeds that this report leaves out.",
             [Column("run"), Column("seed", "d"), Column("why")],
             rows,
         )

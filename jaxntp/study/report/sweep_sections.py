@@ -1,4 +1,4 @@
-"""What each varied key did, in the report of a sweep: its cells, figures by key, and differences from the baseline."""
+"""The sections of a sweep's report that show the effect of each varied config key, and the proved intervals."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A sweep's cells: read from YAML, and recorded in the sweep's folder."""
+"""Read a sweep's YAML file into a list of cells (a config at a seed), and record that list in `sweep.json`."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def load_sweep(source: str, overrides: Mapping[str, Any] | None = None, seeds: S
         require(isinstance(values, list) and bool(values), f"In {source}, the grid's {key} must be a list of values.")
     seeds = _numbers(list(seeds) if seeds else listed_seeds, "seeds", 0, 2**31 - 1)
     count = len(runs) * math.prod(map(len, axes.values())) * (len(seeds) or 1)
-    require(count <= MOST_CELLS, f"{source} has {count:,} cells, and the most is {MOST_CELLS:,}. Split it.")
+    require(count <= MOST_CELLS, f"{source} has {count:,} runs, counting seeds; the limit is {MOST_CELLS:,}.")
 
     shared, given = settings_of(document, source), dotted(overrides)
     for key in given.keys() & {*axes, *(["train.seed"] if seeds else [])}:
@@ -94,7 +94,7 @@ def load_sweep(source: str, overrides: Mapping[str, Any] | None = None, seeds: S
     for name, config in cells:
         require(
             names.setdefault(config, name) == name,
-            f"The runs {names[config]} and {name} come out the same. Does a shared setting override what parts them?",
+            f"The runs {names[config]} and {name} come out the same. Does a shared setting override their difference?",
         )
     known = list(dict.fromkeys(names.values()))
     require(baseline in (None, *known), f"In {source}, the baseline must be a run's name: {'; '.join(known[:20])}.")

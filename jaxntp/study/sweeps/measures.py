@@ -1,4 +1,4 @@
-"""The measures of a cell by name, and how well each one ranks a sweep's runs by their gap."""
+"""Complexity measures, such as norms and bounds, and their rank correlation with the generalization gap."""
 
 from __future__ import annotations
 

@@ -50,10 +50,10 @@ def statement(headlines: Sequence[dict[str, Any] | None]) -> str:
             "An upper end caps each loss, and is left out where the cap cuts too much.",
         ]
     if refused := sum(each is not None for each in headlines) - len(issued):
-        lines.append(f"Nothing is proved for {counted(refused, 'cell')}; a cell's summary.json says why.")
+        lines.append(f"Nothing is proved for {counted(refused, 'model')}; each one's summary.json says why.")
     if missing := sum(each is None for each in headlines):
         lines.append(
-            f"For {counted(missing, 'cell')} the interval must be computed again at this sweep's share of delta. "
+            f"For {counted(missing, 'model')} the interval must be computed again at this sweep's share of delta. "
             "`jaxntp report` does that, on one host that has the corpus and the checkpoints."
         )
     return " ".join(lines)

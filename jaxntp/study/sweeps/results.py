@@ -1,4 +1,4 @@
-"""What a sweep's finished cells measured, gathered by run, and which runs differ in one thing alone."""
+"""Read the results of a sweep's finished cells, and find the runs that differ only in one size."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Train and score the cells of a sweep. Every host calls."""
+"""Train and score each cell of a sweep. Every host must call these functions."""
 
 from __future__ import annotations
 

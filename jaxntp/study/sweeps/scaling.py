@@ -1,4 +1,4 @@
-"""Gaps with their uncertainty, and how they scale. docs/sweeps.md has the method."""
+"""Confidence intervals for generalization gaps, and the exponents by which gaps scale. See docs/sweeps.md."""
 
 from __future__ import annotations
 
