@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import argparse
-import ast
 import collections
 import importlib
 import inspect
 import itertools
 import json
-import re
 import typing
 from collections.abc import Iterator
 from pathlib import Path
 
+import docstring_parser
+
 import jaxntp
+from jaxntp.cli.flags import descriptions
 from jaxntp.cli.main import COMMANDS
 from jaxntp.config import Config
+from jaxntp.config.checks import NOT_NEGATIVE, POSITIVE, Declared, Range, declarations
+from jaxntp.config.data import READER_KEYS
 from jaxntp.config.model import BLOCKS, Features, spelled
+from jaxntp.options import flag as flag_of
+from jaxntp.result import Result
 from jaxntp.runs.folder import MAY_CHANGE
+from jaxntp.runs.language_model import LanguageModel
 
 CONFIG = """# Config
 
@@ -36,15 +42,13 @@ A block is a set of features, and a feature's own `model.` key replaces the bloc
 """
 API = """# Python API
 
-`help(name)` has the rest of each description. A command calls the function of its name, whose keywords are its flags
-and whose result is its `--json`. Functions print nothing unless `progress=True`, and warn through the `jaxntp`
-logger.
+`help(name)` describes each argument. A command calls the function of its name, whose keywords are its
+[flags](commands.md) and whose result is its `--json`. A result is a dict whose keys are also typed attributes:
+`result.documents` is `result["documents"]`. Functions print nothing unless `progress=True`, and warn through the
+`jaxntp` logger.
 
 They leave your process alone, so before JAX starts, ask for what the commands set up: `jax_num_cpu_devices`, the
 compilation cache, compiler flags, and `jax.distributed.initialize` on many hosts.
-
-A `Run` has `path`, `config`, `summary`, `metrics`, `checkpoints` and `model`. A loaded model has `logits(ids)`,
-`sample(prompt)`, `params`, `tokenizer`, `config` and `context`.
 """
 SHARED_BY = 3
 """Commands, from which on a flag is described once."""
@@ -58,22 +62,23 @@ def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def choices(hint: object, meaning: str) -> str:
-    literals = [each for each in (hint, *typing.get_args(hint)) if typing.get_origin(each) is typing.Literal]
-    values = typing.get_args(literals[0]) if literals else ()
-    return "" if all(f"`{value}`" in meaning for value in values) else f" One of {', '.join(map(shown, values))}."
+def allowed(declared: Declared, meaning: str) -> str:
+    """The choices or the range, where the meaning leaves them open."""
+    if not all(f"`{value}`" in meaning for value in declared.choices):
+        return f" One of {', '.join(map(shown, declared.choices))}."
+    ends = declared.note(Range)
+    return "" if ends in (None, POSITIVE, NOT_NEGATIVE) else f" {str(ends).capitalize()}."
 
 
 def config_page() -> Iterator[str]:
     yield CONFIG
     for name, section in typing.get_type_hints(Config).items():
         yield f"## {name}\n\n| key | default | meaning |\n|---|---|---|"
-        body = ast.parse(inspect.getsource(section)).body[0].body
-        meanings = {a.target.id: b.value.value for a, b in itertools.pairwise(body) if isinstance(a, ast.AnnAssign)}
-        for field, hint in typing.get_type_hints(section).items():
-            key, meaning = f"{name}.{field}", one_line(meanings[field]).removesuffix(" Unset: the block's.")
+        meanings = descriptions(section)
+        for field, declared in declarations(section).items():
+            key, meaning = f"{name}.{field}", meanings[field].removesuffix(" Unset: the block's.")
             default = "block's" if name == "model" and field in vars(Features()) else shown(getattr(section(), field))
-            yield f"| `{key}`{'†' * (key in MAY_CHANGE)} | {default} | {meaning}{choices(hint, meaning)} |"
+            yield f"| `{key}`{'†' * (key in MAY_CHANGE)} | {default} | {meaning}{allowed(declared, meaning)} |"
         yield ""
     yield BLOCKS_INTRODUCTION
     for name in sorted(BLOCKS, key=lambda name: name != "llama"):
@@ -93,25 +98,28 @@ def flags(parser: argparse.ArgumentParser) -> Iterator[tuple[str, str]]:
                 yield from flags(inner)
         elif action.dest != "help":
             name = action.option_strings[-1] if action.option_strings else action.metavar or action.dest
-            yield name + f" {'|'.join(map(str, action.choices or ()))}".rstrip(), action.help % vars(action)
+            meaning = (action.help % vars(action)).strip()
+            yield name + f" {'|'.join(map(str, action.choices or ()))}".rstrip(), meaning
 
 
 def commands_page() -> Iterator[str]:
-    found = {}
+    found, epilogs = {}, {}
     for name in COMMANDS:
         importlib.import_module(f"jaxntp.cli.{name}").add_arguments(parser := argparse.ArgumentParser())
+        epilogs[name] = f" {parser.epilog}" if parser.epilog else ""
         found[name] = list(dict.fromkeys(flags(parser)))
     counts = collections.Counter(itertools.chain(*found.values()))
     shared = [flag for flag, count in counts.items() if count >= SHARED_BY]
     yield "# Commands\n\nEach has `--help`. Results go to stdout, and progress to stderr.\n"
     for name, summary in COMMANDS.items():
         common = " ".join(flag[0].split()[0] for flag in found[name] if flag in shared)
-        common = common.replace("--format --field --quoting --encoding --documents --skip-bad", "READING")
+        common = common.replace(" ".join(map(flag_of, READER_KEYS)), "READING")
         common = common.replace("--cluster --coordinator --processes --process-id", "HOSTS")
-        yield f"## jaxntp {name}\n\n{summary[0].upper()}{summary[1:]}.{f' Shared: `{common}`.' * bool(common)}\n"
-        yield from (f"- `{flag}`: {meaning.strip()}" for flag, meaning in found[name] if (flag, meaning) not in shared)
+        about = f"{summary[0].upper()}{summary[1:]}.{epilogs[name]}" + f" Shared: `{common}`." * bool(common)
+        yield f"## jaxntp {name}\n\n{about}\n"
+        yield from (f"- `{flag}`: {meaning}" for flag, meaning in found[name] if (flag, meaning) not in shared)
         yield ""
-    yield "## Shared flags\n\nREADING is `--format` to `--skip-bad`, and HOSTS is `--cluster` to `--process-id`.\n"
+    yield "## Shared flags\n\nREADING is `--format` to `--quoting`, and HOSTS is `--cluster` to `--process-id`.\n"
     yield from (f"- `{flag}`: {meaning}" for flag, meaning in shared)
 
 
@@ -122,14 +130,35 @@ def api_page() -> Iterator[str]:
         for name in module.__all__:
             if inspect.ismodule(thing := getattr(module, name)):
                 continue
-            first, *rest = map(one_line, inspect.getdoc(thing).split("\n\n"))
+            doc = docstring_parser.parse(inspect.getdoc(thing), docstring_parser.Style.GOOGLE)
+            first = one_line(inspect.getdoc(thing).partition("\n\n")[0])
             if module is jaxntp and inspect.isfunction(thing):
                 parameters = inspect.signature(thing).parameters.values()
                 name += str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
-            if module is jaxntp and (keys := re.search(r"Gives `\{.*?`", " ".join(rest))):
-                first += f" {keys[0]}."
+                first += f" Returns: {one_line(doc.returns.description)}" if doc.returns else ""
             yield f"- `{name}`: {first}"
         yield ""
+    yield "## Results\n"
+    for kind in (jaxntp.Run, LanguageModel, *result_types()):
+        yield f"- `{kind.__name__}`: {', '.join(f'`{name}`' for name in members(kind))}"
+
+
+def result_types() -> list[type]:
+    """Those that the public functions return, and those inside them."""
+    functions = filter(inspect.isfunction, (getattr(jaxntp, name) for name in jaxntp.__all__))
+    hints = [typing.get_type_hints(each)["return"] for each in functions if each.__module__.startswith("jaxntp.api")]
+    found = []
+    for hint in hints:  # which grows
+        if inspect.isclass(hint) and issubclass(hint, Result) and hint not in found:
+            found.append(hint)
+            hints += typing.get_type_hints(hint).values()
+        hints += typing.get_args(hint)
+    return found
+
+
+def members(kind: type) -> list[str]:
+    fields = [name for each in reversed(kind.__mro__) for name in inspect.get_annotations(each)]
+    return [name for name in dict.fromkeys([*fields, *vars(kind)]) if not name.startswith("_")]
 
 
 def pages() -> dict[str, str]:

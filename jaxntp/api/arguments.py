@@ -7,21 +7,30 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from etils import epath
 
 from jaxntp import progress
 from jaxntp.config import DataConfig
-from jaxntp.config.checks import require
+from jaxntp.config.checks import Range, require
 from jaxntp.config.data import READER_KEYS
 from jaxntp.config.loading import build_config
 from jaxntp.errors import explaining_failures
+from jaxntp.options import Flag, Keywords
 from jaxntp.root_logger import root_logger_kept
 from jaxntp.runs.folder import fresh_listings
+from jaxntp.runs.language_model import LanguageModel
 
 Sources: TypeAlias = epath.PathLike | Iterable[epath.PathLike] | None
 """One SOURCE of the command line, or several."""
+Model: TypeAlias = Annotated[epath.PathLike | LanguageModel, Flag("MODEL")]
+"""Whatever `load` takes, which a `Run` is, or what it gives."""
+Step: TypeAlias = Annotated[int | None, Range(at_least=1, at_most=2**31 - 1)]
+Reader: TypeAlias = Annotated[Any, Keywords(READER_KEYS)]
+"""The keys of the config's `data` section that say how files are read."""
+SIZE = Range(at_least=1, at_most=2**20)
+"""Of a window, a batch or a group of devices."""
 
 
 @contextlib.contextmanager
@@ -50,8 +59,6 @@ def sources(given: Sources) -> list[str]:
 
 def with_reader(config: DataConfig, reader: dict[str, Any], **settings: Any) -> DataConfig:
     """`config`, with those of a function's `**reader` and of `settings` that are not None in place of its keys."""
-    for name in reader.keys() - READER_KEYS:
-        raise TypeError(f"unexpected keyword argument {name!r}")
     given = {key: value for key, value in (reader | settings).items() if value is not None}
     checked = build_config({f"data.{key}": value for key, value in given.items()}).data
     return dataclasses.replace(config, **{key: getattr(checked, key) for key in given})

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from jaxntp.analysis.bound import bound_model, bound_setting
-from jaxntp.api.arguments import Sources, as_json, calling, sources, with_reader
+from jaxntp.api.arguments import Model, Sources, Step, as_json, calling, sources, with_reader
+from jaxntp.api.models import loaded
 from jaxntp.bounds import Setting
 from jaxntp.bounds.ranges import check_ranges
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require
-
-if TYPE_CHECKING:
-    from jaxntp.api.models import Model
+from jaxntp.config.data import READER_KEYS
+from jaxntp.options import Keywords, flag, public
+from jaxntp.result import Result
 
 
 class Quantity(NamedTuple):
@@ -48,24 +49,72 @@ _IN_THE_PRODUCT = ("rows", "length", "norm_lipschitz")
 """The quantities that s_L depends on, beside the model's own."""
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class BoundReport(Result):
+    """What `bound` computed. Losses are in nats and logs are natural. docs/theory.md explains every number."""
+
+    setting: dict[str, Any]
+    """The sizes and constants that went into the formulas."""
+    layers: list[dict[str, Any]]
+    """Each layer's weight norm `B`, largest logit `C` and Lipschitz factors."""
+    layer_kinds: dict[str, str]
+    """Whether each of those is an `estimate`, a `paper_formula` or a `certificate`."""
+    log_s_L: float | None
+    """The log of the paper's Lipschitz product. None for a model that has no B."""
+    tau: float | None
+    """τ of Theorem 4.22."""
+    lipschitz: list[dict[str, Any]] | dict[str, Any]
+    """The Lipschitz products of all blocks. With a constant from end to end, that constant and the `products`."""
+    bounds: list[dict[str, Any]]
+    """Theorem 4.22 in two forms, each `{name, kind, value, vacuous, terms}`. Empty outside the theorem's class."""
+    uniform: float
+    """The loss of guessing."""
+    gap: dict[str, Any] | None
+    """The run's measured test loss less its training loss."""
+    assumptions: list[dict[str, Any]]
+    """Each value that was assumed, not measured, as `{name, flag, value, given}`."""
+    notes: list[str]
+    """Where the model or its text departs from what the theorems assume."""
+    block: str | None = None
+    """The model's `model.block`. The calculator gives neither this nor the following keys."""
+    step: int | None = None
+    """The checkpoint that was measured."""
+    description: str | None = None
+    """The architecture, in words."""
+    data: dict[str, Any] | None = None
+    """Where the text came from, and its size."""
+    sample: dict[str, Any] | None = None
+    """The size of the sample on which C was measured."""
+    premises: list[dict[str, Any]] | None = None
+    """Whether the values used for B, C and R are proved or only measured."""
+    mixing: dict[str, Any] | None = None
+    """An estimate of the text's mixing constant, which the formulas do not use."""
+    left_out: dict[str, str] | None = None
+    """What does not apply to this model, and why."""
 
 
+@public
 def bound(
     model: Model | None = None,
     data: Sources = None,
     *,
-    step: int | None = None,
+    step: Step = None,
     sample_rows: int | None = None,
     progress: bool = False,
-    **options: Any,
-) -> dict[str, Any]:
-    """Li et al.'s bound at a model's measured norms, beside sound Lipschitz bounds. With no model, a calculator.
+    **options: Annotated[Any, Keywords((*QUANTITIES, *READER_KEYS))],
+) -> BoundReport:
+    """Evaluate Li et al.'s bound at a model's measured norms, beside sound Lipschitz bounds.
 
-    Gives `{layers: [{B, C, ...}], bounds: [{name, kind, value, ...}], lipschitz, gap, ...}`. `bounds` is empty for a
-    model outside the theorem's class. `data` is where a run's corpus has moved to, or text to measure another model
-    on. `options` are the other flags of `jaxntp bound`, such as `rows`, `delta` or `encoding`.
+    Args:
+        model: A run folder, a Hugging Face folder or a hub id. Without one, this is a calculator.
+        data: Where a run's corpus has moved to, or text to measure another model on.
+        step: The run's checkpoint to use. By default, the newest.
+        sample_rows: Sequences to measure C on. The default depends on the model's size.
+        progress: Show progress on stderr.
+        **options: The quantities in the formulas, named as the flags of `jaxntp bound` are, such as `rows`,
+            `weight_norm` or `delta`; and how files are read, as for `evaluate`.
+
+    Returns:
+        Each layer's norms, the Lipschitz products, the bound and the measured gap.
     """
     given = {name: value for name in QUANTITIES if (value := options.pop(name, None)) is not None}
     with_reader(DataConfig(), options)
@@ -86,7 +135,7 @@ def bound(
         for name in used
         if name in unknown or name in given
     ]
-    return as_json(report)
+    return BoundReport(**as_json(report))
 
 
 def _calculated(given: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +151,6 @@ def _measured(
     require(not clashing, f"A MODEL has its own {clashing}. Leave out either that or the MODEL.")
 
     from jaxntp.analysis.measurements import open_text
-    from jaxntp.api.models import loaded
 
     model, constants = loaded(model, step), dict(given)
     text = open_text(model, data, with_reader(model.run_config().data, reader, seq_len=constants.pop("length", None)))

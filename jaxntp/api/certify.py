@@ -1,63 +1,86 @@
-"""`certify`, `verify` and `compare`."""
+"""`certify`, `verify` and `compare`. They import JAX only when called, since `--help` reads this module."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from etils import epath
 
-from jaxntp import hosts
-from jaxntp.api.arguments import Sources, as_json, calling, sources, with_reader
-from jaxntp.api.models import Model, loaded
-from jaxntp.certificates import bundle, comparison, compressed_model, own_weights, verification
+from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, as_json, calling, sources, with_reader
+from jaxntp.api.models import loaded
 from jaxntp.config import MeshConfig
-from jaxntp.config.checks import require, require_whole
-from jaxntp.hardware.mesh import build_mesh, param_shardings
+from jaxntp.config.checks import POSITIVE, Range, require
+from jaxntp.options import Flag, public
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.study.report import write_after
+
+if TYPE_CHECKING:
+    from jaxntp.certificates import compressed_model
 
 _log = logging.getLogger(__name__)
-_MOST_STEPS = 10**7
 _LESS_MEMORY = "Lower --length, or raise --fsdp."
 
+Delta: TypeAlias = Annotated[float, Range(at_least=1e-100, below=1), Flag("P", default=None)]
+"""The flag has no default of its own, so that `--verify` can tell if it was given."""
+WeightLimit: TypeAlias = Annotated[int | None, Range(at_least=1, at_most=2**40)]
+Weights: TypeAlias = Annotated[epath.PathLike | None, Flag("MODEL")]
 
+
+@public
 def certify(
     model: Model,
     data: Sources = None,
     *,
     compress: bool = True,
-    delta: float = 0.05,
-    width: float | None = None,
-    weight_limit: int | None = None,
-    length: int | None = None,
-    step: int | None = None,
-    steps: int | None = None,
+    delta: Delta = 0.05,
+    width: Annotated[float | None, POSITIVE] = None,
+    weight_limit: WeightLimit = None,
+    length: Annotated[int | None, SIZE] = None,
+    step: Step = None,
+    steps: Annotated[int | None, Range(at_least=0, at_most=10**7)] = None,
     test_data: Sources = None,
-    base: epath.PathLike | None = None,
-    fsdp: int = 1,
+    base: Weights = None,
+    fsdp: Annotated[int, SIZE] = 1,
     progress: bool = False,
-    **reader: Any,
+    **reader: Reader,
 ) -> dict[str, Any]:
-    """Measure a model's loss on a run's test split or on `data`, and prove an interval for it.
+    """Measure a model's loss on held-out text, and prove an interval for it.
 
-    Gives `{statement, headline: {statement, target, measured, lower, upper, documents}, error_bar, bounds, withheld,
-    ...}`. The headline holds with probability 1 - `delta`, and so does each of the other `bounds`, by itself. Scoring
-    stops once the intervals are no wider than `width`. By token, a document weighs as at most `weight_limit` tokens.
-    `length` is the window, and `reader` is as for `evaluate`.
+    The headline holds with probability 1 - `delta`, and so does each of the other bounds, by itself.
 
-    Unless `compress` is false, a run that is given by its folder is also compressed into its `certificate/`, by a
-    fine-tune of `steps`, for bounds from training text alone. `data`, `test_data` and `base` then only say where the
-    run's own text and frozen base are, if they have moved. Otherwise nothing is written.
+    Args:
+        model: A run folder, a Hugging Face folder or a hub id.
+        data: Held-out text; by default, the run's test split. For a run that is compressed, it only says where the
+            run's own corpus has moved to.
+        compress: A run that is given by its folder is also compressed into its `certificate/`, for bounds from
+            training text alone. `compress=False` gives only the interval for the model's own weights, and writes
+            nothing.
+        delta: The probability that a proved statement is false.
+        width: Stop scoring once the intervals are this narrow, in nats.
+        weight_limit: In the interval by token, a document weighs as at most this many tokens. The default comes from
+            the training text, or is 2,048.
+        length: Tokens in a window. By default, the run's, or at most 512.
+        step: The run's checkpoint to use. By default, the newest.
+        steps: Steps of the fine-tune that compresses a run. By default, half of the run's, from 50 to 2,000.
+        test_data: Where the run's `data.test` has moved to.
+        base: Where the run's frozen base has moved to.
+        fsdp: Split the weights over this many devices.
+        progress: Show progress on stderr.
+        **reader: How files are read, as for `evaluate`.
+
+    Returns:
+        The `statement`, the `headline` interval, the other `bounds`, and those that are `withheld` with the reason.
     """
-    _check(delta, width, weight_limit, length, fsdp)
-    require_whole("--steps", steps, 0, _MOST_STEPS)
-    settings = own_weights.Settings(float(delta), width, weight_limit and int(weight_limit))
     with calling(progress, _LESS_MEMORY):
+        from jaxntp import hosts
+        from jaxntp.certificates import bundle, compressed_model, own_weights
+        from jaxntp.hardware.mesh import build_mesh
+        from jaxntp.study.report import write_after
+
+        settings = own_weights.Settings(float(delta), width, weight_limit and int(weight_limit))
         folder = RunFolder.at(model) if compress and isinstance(model, str | os.PathLike) else None
         if folder is None or not folder.holds_run():
             require(steps is None and base is None, "Nothing is compressed here, so leave out --steps and --base.")
@@ -84,57 +107,89 @@ def certify(
     return as_json(report)
 
 
+@public
 def compare(
-    a: Model,
-    b: Model,
+    a: Annotated[Model, Flag("A")],
+    b: Annotated[Model, Flag("B")],
     data: Sources = None,
     *,
-    delta: float = 0.05,
+    delta: Delta = 0.05,
     until_decided: bool = False,
-    width: float | None = None,
-    weight_limit: int | None = None,
-    length: int | None = None,
+    width: Annotated[float | None, POSITIVE] = None,
+    weight_limit: WeightLimit = None,
+    length: Annotated[int | None, SIZE] = None,
     clipped: bool = False,
-    fsdp: int = 1,
+    fsdp: Annotated[int, SIZE] = 1,
     progress: bool = False,
-    **reader: Any,
+    **reader: Reader,
 ) -> dict[str, Any]:
     """Prove an interval for the bits per byte that `b` saves over `a` on fresh documents, whatever their tokenizers.
 
-    Gives `{statement, gain, lower, upper, winner, ...}`. The winner is "A", "B", or None if that is undecided, which
-    does not mean that they are equal. Without `data`, the first run's test split is scored. Scoring stops when all
-    that `until_decided` and `width` ask for is reached. A document weighs as at most `weight_limit` bytes (8,192).
-    `clipped` adds `clipped_gain`, which takes half of `delta`.
+    Scoring stops when all that `until_decided` and `width` ask for is reached.
+
+    Args:
+        a: A run folder, a Hugging Face folder or a hub id.
+        b: The model to compare it with.
+        data: Text that neither has seen. By default, the first run's test split.
+        delta: The probability that anything proved is false.
+        until_decided: Stop scoring once there is a winner.
+        width: Stop scoring once the interval is this narrow, in bits per byte.
+        weight_limit: A document weighs as at most this many bytes. By default, 8,192.
+        length: Tokens in a window. By default, the run's, or at most 512.
+        clipped: Also bound the gain clipped to ±0.25 in each document, which needs fewer documents. It takes half of
+            `delta`.
+        fsdp: Split the weights over this many devices.
+        progress: Show progress on stderr.
+        **reader: How files are read, as for `evaluate`.
+
+    Returns:
+        The `statement`, and the `gain` with its `lower` and `upper` end. The `winner` is "A", "B", or None if that is
+        undecided, which does not mean that they are equal.
     """
-    _check(delta, width, weight_limit, length, fsdp)
-    limit = int(weight_limit or comparison.DEFAULT_WEIGHT_LIMIT)
-    settings = comparison.Settings(float(delta), limit, width, bool(until_decided), bool(clipped))
     with calling(progress, _LESS_MEMORY):
+        from jaxntp.certificates import comparison
+        from jaxntp.hardware.mesh import build_mesh
+
+        limit = int(weight_limit or comparison.DEFAULT_WEIGHT_LIMIT)
+        settings = comparison.Settings(float(delta), limit, width, bool(until_decided), bool(clipped))
         models = [_placed(model, None, fsdp, length) for model in (a, b)]
         reading = with_reader(next((model for model in models if model.run), models[0]).run_config().data, reader)
         mesh = build_mesh(MeshConfig(fsdp=fsdp), models[0].config)
         return as_json(comparison.compare(models, sources(data), reading, mesh, settings))
 
 
+@public
 def verify(
     run: epath.PathLike,
     data: Sources = None,
     *,
     test_data: Sources = None,
-    base: epath.PathLike | None = None,
-    weights: epath.PathLike | None = None,
-    fsdp: int = 1,
+    base: Weights = None,
+    weights: Weights = None,
+    fsdp: Annotated[int, SIZE] = 1,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Recompute the figures of a run's `certificate/`, or of a copy of that, and write nothing.
 
-    That takes the corpus and the run's own weights. For a copy, `weights` is the run or its export. Gives `verified`,
-    the lists `checked`, `unchecked` and `problems`, and `trusted`, `largest_difference` and `own_weights_rescored`;
-    with the corpus at hand, also what `certify` does. `verified` is true only if nothing is wrong or unchecked.
+    That takes the corpus and the run's own weights.
+
+    Args:
+        run: A run that was certified, or a copy of its `certificate/`.
+        data: Where the run's corpus has moved to.
+        test_data: Where the run's `data.test` has moved to.
+        base: Where the run's frozen base has moved to.
+        weights: To verify a copied bundle: the run, or its export.
+        fsdp: Split the weights over this many devices.
+        progress: Show progress on stderr.
+
+    Returns:
+        `verified`, which is true only if nothing is wrong or unchecked, and the lists `checked`, `unchecked` and
+        `problems`. With the corpus at hand, also all that `certify` returns.
     """
     require(isinstance(run, str | os.PathLike), f"A {type(run).__name__} is not a run. Give a Run, or its folder.")
-    require_whole("--fsdp", fsdp, 1, 2**20)
     with calling(progress):
+        from jaxntp.certificates import bundle, verification
+
         folder = RunFolder.at(run)
         found = bundle.find(folder)
         require(
@@ -147,16 +202,10 @@ def verify(
     return as_json({**(outcome.recomputed or {}), "verified": outcome.verified, **findings})
 
 
-def _check(delta: float, width: float | None, weight_limit: int | None, length: int | None, fsdp: int) -> None:
-    require(1e-100 <= delta < 1, f"--delta is {delta}; it must be at least 1e-100 and below 1.")
-    require(width is None or 0 < width < math.inf, f"--width is {width}; it must be above 0.")
-    require_whole("--weight-limit", weight_limit, 1, 2**40)
-    require_whole("--length", length, 1, 2**20)
-    require_whole("--fsdp", fsdp, 1, 2**20)
-
-
 def _placed(model: Model, step: int | None, fsdp: int, length: int | None) -> LanguageModel:
     """Over the devices, and with the window that it is scored in: by default its run's, or at most 512 tokens."""
+    from jaxntp.hardware.mesh import build_mesh, param_shardings
+
     model = loaded(model, step, lambda shape: param_shardings(shape, build_mesh(MeshConfig(fsdp=fsdp), shape)))
     length = int(length or (model.context if model.run else model.run_config().data.seq_len))
     model.config.check_length(length)
@@ -164,6 +213,8 @@ def _placed(model: Model, step: int | None, fsdp: int, length: int | None) -> La
 
 
 def _options(data: Sources, test_data: Sources, fsdp: int, base: epath.PathLike | None) -> compressed_model.Options:
+    from jaxntp.certificates import compressed_model
+
     return compressed_model.Options(sources(data), sources(test_data), fsdp, _located(base))
 
 

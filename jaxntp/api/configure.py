@@ -15,7 +15,15 @@ from jaxntp.config.loading import build_config, dotted, preset_settings
 
 
 def configure(preset: epath.PathLike | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    """The defaults, under a preset or a YAML file, under overrides such as `{"train.steps": 200}`."""
+    """Build a run's config: the defaults, under a preset or a YAML file, under overrides.
+
+    Args:
+        preset: The name of a preset, or the path of a YAML file.
+        overrides: Values by their dotted keys, such as `{"train.steps": 200}`, or in sections as in a file.
+
+    Returns:
+        The checked config, which `train` and `plan` take.
+    """
     require(
         isinstance(preset, str | os.PathLike | None),
         "The first argument is a preset or a YAML file. Give settings as configure(overrides={...}).",

@@ -2,55 +2,106 @@
 
 from __future__ import annotations
 
-import typing
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from jaxntp.api.arguments import Sources, calling, sources, with_reader
-from jaxntp.api.models import Model, loaded
+from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, calling, sources, with_reader
+from jaxntp.api.models import loaded
 from jaxntp.config import MeshConfig
-from jaxntp.config.checks import require, require_whole
+from jaxntp.config.checks import Declared, require
 from jaxntp.config.data import Packing
-from jaxntp.hardware.mesh import build_mesh, param_shardings
-from jaxntp.scoring.perplexity import score_lengths, text_to_score
-
-Products = Literal["float32", "bfloat16", "float16"]
-_LARGEST = 2**20
+from jaxntp.options import public
+from jaxntp.result import Result
 
 
+class LengthScore(Result):
+    """A model's loss at one window length."""
+
+    length: int
+    """Tokens in a window."""
+    stride: int
+    """Tokens from the start of one window to the start of the next."""
+    loss: float
+    """Nats per predicted token."""
+    perplexity: float | None
+    """exp(loss), or None if no float can hold that."""
+    bits_per_byte: float | None
+    """The loss on the text, without end tokens, per UTF-8 byte. None if the text's size is unknown."""
+    tokens: int
+    """How many tokens were predicted."""
+    bytes: int | None
+    """The size of the scored text in UTF-8."""
+    dtype: str
+    """The precision of the matmuls."""
+    cut: str
+    """A sentence that says how the text was cut into windows."""
+
+
+class Evaluation(Result):
+    """What `evaluate` measured."""
+
+    results: list[LengthScore]
+    """One for each window length."""
+    documents: int
+    """How many documents, or streams, were scored."""
+    left_out: int
+    """How many documents were not scored because the model's run has seen them."""
+    may_be_seen: str | None
+    """If the run cannot tell whether it has seen the scored text, the reason."""
+    streams: bool
+    """Whether each file was scored as one stream, not by document."""
+    packing: Packing
+    """`truncate` if only the start of each document was scored."""
+    step: int | None
+    """The checkpoint that was scored."""
+
+
+@public
 def evaluate(
     model: Model,
     data: Sources = None,
     lengths: int | Iterable[int] | None = None,
     *,
-    stride: int | None = None,
-    step: int | None = None,
+    stride: Annotated[int | None, SIZE] = None,
+    step: Step = None,
     packing: Packing | None = None,
     keep_seen: bool = False,
-    dtype: Products | None = None,
-    batch_size: int | None = None,
-    fsdp: int = 1,
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    batch_size: Annotated[int | None, SIZE] = None,
+    fsdp: Annotated[int, SIZE] = 1,
     progress: bool = False,
-    **reader: Any,
-) -> dict[str, Any]:
-    """The loss on all of `data`, or on the test split of the model's run, at each window length.
+    **reader: Reader,
+) -> Evaluation:
+    """Measure a model's loss, perplexity and bits per byte on text, at each window length.
 
-    A plain text file is one stream, as in transformers' recipe for perplexity; other text is scored by document.
-    `lengths` defaults to the model's whole context, and a window starts every `stride` tokens, by default its length.
-    What the model's run has seen is left out, unless `keep_seen`; if it cannot tell, `may_be_seen` says why.
-    Gives `{results: [{length, loss, perplexity, bits_per_byte, tokens, cut, ...}], documents, left_out, ...}`, where
-    `cut` says in words how the text was cut. `reader` takes `format`, `field`, `quoting`, `encoding`, `documents` and
-    `skip_bad`, as in the config; with `documents`, a text file too is scored by document.
+    A plain text file is one stream, as in transformers' recipe for perplexity, unless `documents` is given. Other text
+    is scored by document. Text that the model's run has seen is left out.
+
+    Args:
+        model: A run folder, a Hugging Face folder or a hub id.
+        data: The text to score. By default, and of the run's own corpus, the test split is scored.
+        lengths: The window lengths. By default, the model's whole context.
+        stride: Start a window every this many tokens. By default, windows do not overlap.
+        step: The run's checkpoint to use. By default, the newest.
+        packing: `truncate` scores only the start of each document.
+        keep_seen: Also score text that the run was trained on.
+        dtype: The precision of the matmuls. By default, as `model.dtype` says.
+        batch_size: Windows to score at once. It changes the memory used, not the result.
+        fsdp: Split the weights over this many devices.
+        progress: Show progress on stderr.
+        **reader: How files are read: `format`, `field`, `encoding`, `documents`, `skip_bad` and `quoting`, as in the
+            config's `data` section.
+
+    Returns:
+        The scores at each length, and which text they are for.
     """
     asked = list(lengths) if isinstance(lengths, Iterable) else [] if lengths is None else [lengths]
-    for name, value in (("batch_size", batch_size), ("fsdp", fsdp), ("stride", stride)):
-        require_whole(name, value, 1, _LARGEST)
     for length in asked:
-        require_whole("A length", length, 1, _LARGEST)
-    require(
-        dtype in (None, *typing.get_args(Products)), f"dtype is {dtype!r}; it must be float32, bfloat16 or float16."
-    )
+        Declared.of(Annotated[int, SIZE]).check("A length", length)
     with calling(progress, "Lower --batch-size or --lengths, or raise --fsdp."):
+        from jaxntp.hardware.mesh import build_mesh, param_shardings
+        from jaxntp.scoring.perplexity import score_lengths, text_to_score
+
         layout = MeshConfig(fsdp=fsdp)
         model = loaded(model, step, lambda shape: param_shardings(shape, build_mesh(layout, shape)))
         config = model.run_config()
@@ -67,5 +118,12 @@ def evaluate(
         )
         mesh = build_mesh(layout, model.config)
         results = score_lengths(model, text, asked, mesh, stride=stride, dtype=dtype, batch_size=batch_size)
-    counts = {"documents": len(text.documents), "left_out": text.left_out, "may_be_seen": text.may_be_seen}
-    return {"results": results, **counts, "streams": text.streams, "packing": text.packing, "step": model.step}
+    return Evaluation(
+        results=[LengthScore(**each) for each in results],
+        documents=len(text.documents),
+        left_out=text.left_out,
+        may_be_seen=text.may_be_seen,
+        streams=text.streams,
+        packing=text.packing,
+        step=model.step,
+    )

@@ -4,41 +4,79 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated
 
-import jax
 from etils import epath
 
-from jaxntp.api.arguments import calling
+from jaxntp.api.arguments import Model, Step, calling
 from jaxntp.config.checks import require
-from jaxntp.hf.pretrained import Placement
+from jaxntp.options import Flag, public
+from jaxntp.result import Result
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.loading import load_sharded
 
-Model: TypeAlias = epath.PathLike | LanguageModel
-"""Whatever `load` takes, which a `Run` is, or what it gives."""
+if TYPE_CHECKING:
+    from jaxntp.hf.pretrained import Placement
 
 
-def load(model: epath.PathLike, *, step: int | None = None, progress: bool = False) -> LanguageModel:
-    """A run, a certificate's bundle, a Hugging Face folder or a hub id, on one device.
+class Export(Result):
+    """What `export` wrote."""
 
-    `step` chooses among a run's checkpoints. The default is the newest.
+    out: str
+    """The folder's absolute path."""
+    files: list[str]
+    """The names of the files in it."""
+
+
+@public
+def load(
+    model: Annotated[epath.PathLike, Flag("MODEL")], *, step: Step = None, progress: bool = False
+) -> LanguageModel:
+    """Load a model onto one device.
+
+    Args:
+        model: A run folder, a certificate's bundle, a Hugging Face folder or a hub id.
+        step: The run's checkpoint to use. By default, the newest.
+        progress: Show progress on stderr.
+
+    Returns:
+        The weights, with their config and tokenizer.
     """
     with calling(progress):
         return loaded(model, step)
 
 
-def export(run: Model, out: epath.PathLike, *, step: int | None = None, progress: bool = False) -> dict[str, Any]:
-    """Write a model and its tokenizer into a new or empty folder that transformers loads. Gives `{out, files}`."""
-    from jaxntp.hf import export as exporting
+@public
+def export(
+    run: Annotated[Model, Flag("RUN")],
+    out: Annotated[epath.PathLike, Flag("DIR")],
+    *,
+    step: Step = None,
+    progress: bool = False,
+) -> Export:
+    """Write a model and its tokenizer as a folder that transformers loads.
 
+    Args:
+        run: A run folder, or any other model.
+        out: A new or empty local folder.
+        step: The run's checkpoint to use. By default, the newest.
+        progress: Show progress on stderr.
+
+    Returns:
+        The folder and its files.
+    """
     with calling(progress):
+        from jaxntp.hf import export as exporting
+
         folder = exporting.free_folder(out)
         exporting.export(loaded(run, step), folder)
-        return {"out": str(folder), "files": sorted(file.name for file in folder.iterdir())}
+        return Export(out=str(folder), files=sorted(file.name for file in folder.iterdir()))
 
 
 def loaded(model: Model, step: int | None, placement: Placement | None = None) -> LanguageModel:
+    import jax
+
+    from jaxntp.runs.loading import load_sharded
+
     if not isinstance(model, LanguageModel):
         require(
             isinstance(model, str | os.PathLike),

@@ -8,23 +8,30 @@ import os
 import pickle
 import subprocess
 import sys
-from typing import Any
 
 from jaxntp.api.arguments import calling
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError, explaining_failures
 from jaxntp.hardware.compilers import overlap_collectives
+from jaxntp.options import public
+from jaxntp.preflight.plan_result import Plan
 from jaxntp.preflight.plan_targets import find_target, has_compiler, keep_compilers_offline
 
 _log = logging.getLogger(__name__)
 
 
-def plan(config: Config, target: str, *, progress: bool = False) -> dict[str, Any]:
-    """What `config` needs on hardware such as `v5e-256` or `h100-8`, and whether it fits. None need be here.
+@public
+def plan(config: Config, target: str, *, progress: bool = False) -> Plan:
+    """Work out what a run needs on some hardware, and whether it fits. The hardware need not be here.
 
-    Gives `{kind, fits, memory_bytes, memory_limit_bytes, advice, ...}`. `kind` is `compiled` if the target's compiler
-    is installed, and otherwise `estimate`.
+    Args:
+        config: The run's settings, from `configure`.
+        target: The hardware, such as v4-32, v5e-256, v5p-64, v6e-16 or h100-8.
+        progress: Show progress on stderr.
+
+    Returns:
+        The memory and FLOPs of a step: compiled if the target's compiler is installed, and otherwise estimated.
     """
     require(isinstance(config, Config), f"config is a {type(config).__name__}. Give what jaxntp.configure returns.")
     found = find_target(target)
@@ -58,7 +65,7 @@ def _work() -> None:
 
                 from jaxntp.preflight.plan import make_plan
 
-                pickle.dump(make_plan(config, target)._asdict(), answers)
+                pickle.dump(make_plan(config, target), answers)
         except UserError as error:
             pickle.dump(UserError(str(error)), answers)
 

@@ -6,7 +6,7 @@ import dataclasses
 import html
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from etils import epath
 
@@ -14,6 +14,7 @@ from jaxntp.api.arguments import calling
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
+from jaxntp.options import Flag, public
 from jaxntp.runs.folder import RunFolder
 from jaxntp.storage import in_bucket
 
@@ -26,12 +27,12 @@ class Run:
     """A run as its folder is now, even while another process trains it. It serves as that folder's path."""
 
     path: Path | epath.Path
-    """The second for `gs://`."""
+    """The run's folder. A `gs://` path is an `epath.Path`."""
     _model: LanguageModel | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     @property
     def config(self) -> Config:
-        """Resolved."""
+        """Its settings, with every default written out."""
         return self._folder.read_config()
 
     @property
@@ -88,8 +89,17 @@ def open_run(path: epath.PathLike) -> Run:
         return Run(_for_users(folder.path))
 
 
-def report(folder: epath.PathLike, *, progress: bool = False) -> Path | epath.Path:
-    """Write the HTML page of a run or a sweep, with its figures and tables, and give the page's path."""
+@public
+def report(folder: Annotated[epath.PathLike, Flag("RUN|DIR")], *, progress: bool = False) -> Path | epath.Path:
+    """Write the HTML page of a run or a sweep, with its figures and tables.
+
+    Args:
+        folder: The folder of a run or of a sweep.
+        progress: Show progress on stderr.
+
+    Returns:
+        The page's path.
+    """
     from jaxntp.study.report import write_report
 
     with calling(progress):

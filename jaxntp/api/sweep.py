@@ -5,22 +5,51 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from etils import epath
 
 from jaxntp.api.arguments import Sources, calling, sources
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.loading import dotted
+from jaxntp.options import Flag, public
+from jaxntp.result import Result
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.sweeps.design import load_sweep, read_sweep
 
 _log = logging.getLogger(__name__)
 
 
+class SweepCell(Result):
+    """One run of a sweep."""
+
+    index: int
+    """Its place in the sweep, from 0."""
+    name: str
+    """The name of its settings, which its other seeds share."""
+    seed: int
+    """Its `train.seed`."""
+    folder: str
+    """Its run folder, inside the sweep's."""
+    status: Literal["finished", "skipped", "failed"] | None = None
+    """`skipped` means that it was finished already. Absent when the cells are only listed."""
+    reason: str | None = None
+    """Why it failed."""
+    headline: dict[str, Any] | None = None
+    """Its proved interval, as in a run's summary, with its share of `delta`. All cells' hold together at 95%."""
+
+
+class SweepResult(Result):
+    """What `sweep` ran or listed."""
+
+    cells: list[SweepCell]
+    """Its runs, in order."""
+
+
+@public
 def sweep(
-    design: epath.PathLike,
-    out: epath.PathLike | None = None,
+    design: Annotated[epath.PathLike, Flag("PRESET|FILE.yaml")],
+    out: Annotated[epath.PathLike | None, Flag("DIR")] = None,
     overrides: Mapping[str, Any] | None = None,
     *,
     data: Sources = None,
@@ -28,12 +57,23 @@ def sweep(
     cell: int | None = None,
     list: bool = False,
     progress: bool = False,
-) -> dict[str, Any]:
-    """Train the runs of a sweep preset or YAML file in `out`, and write their report. The same call again resumes.
+) -> SweepResult:
+    """Train a list or grid of runs over seeds, and write their report. The same call again resumes.
 
-    Gives `{cells: [{index, name, seed, folder, status}]}`; a cell that failed has its `reason`, and stops no other.
-    One that is finished has a `headline`, as a run's summary does, with its `delta`; together they hold at 95%.
-    `overrides` are for all runs that do not set their own. `cell` runs one alone, and `list` none.
+    A run that fails does not stop the others.
+
+    Args:
+        design: A sweep's preset or YAML file.
+        out: The sweep's folder or gs:// path.
+        overrides: Config values by their dotted keys, for all runs that do not set their own.
+        data: The same as `data.train` in `overrides`.
+        seeds: The seeds to use instead of the file's.
+        cell: Train only the run with this index, from 0, and write no report.
+        list: Only list the runs with their indices, and train none.
+        progress: Show progress on stderr.
+
+    Returns:
+        Each run's folder, status and proved interval.
     """
     with calling(progress):
         given = dotted(overrides) | ({"data.train": listed} if (listed := sources(data)) else {})
@@ -58,7 +98,7 @@ def sweep(
             if cell is None and any(row["status"] != "failed" for row in rows.values()):
                 hosts.on_first(lambda: _log.info("The report is %s", write_report(folder)))
             hosts.together(lambda: _add_headlines(rows.values(), folder))
-    return {"cells": [*rows.values()]}
+    return SweepResult(cells=[SweepCell(**row) for row in rows.values()])
 
 
 def _add_headlines(rows: Iterable[dict[str, Any]], folder: RunFolder) -> None:

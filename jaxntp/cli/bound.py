@@ -13,10 +13,11 @@ from typing import Any
 
 import jaxntp
 from jaxntp.analysis.bound import products_of
-from jaxntp.api.bound import CONSTANTS, OF_THE_DATA, OF_THE_MODEL, QUANTITIES, flag
+from jaxntp.api.bound import CONSTANTS, OF_THE_DATA, OF_THE_MODEL, QUANTITIES
 from jaxntp.cli.devices import keep_compiled_programs
-from jaxntp.cli.flags import add_reader_flags, add_step_flag, reader_flags
+from jaxntp.cli.flags import add_flags, add_positionals, arguments
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
+from jaxntp.options import flag
 
 _COLUMNS = {
     "B": "B",
@@ -45,16 +46,8 @@ _TEXTS = {"training": "Training text", "given": "Text", "default": "Text (Python
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub id")
-    parser.add_argument(
-        "--data",
-        action="append",
-        default=[],
-        metavar="SOURCE",
-        help="where a run's corpus has moved to, or text to measure another model on; may be repeated",
-    )
-    parser.add_argument("--sample-rows", type=int, metavar="K", help="rows to measure C on (default: by model size)")
-    add_step_flag(parser)
+    add_positionals(parser, jaxntp.bound, "model")
+    add_flags(parser, jaxntp.bound)
     add_json_flag(parser)
     for title, quantities in (
         ("the calculator's model (without MODEL)", OF_THE_MODEL),
@@ -66,14 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             flags = [f"-{symbol}"] * (len(symbol) == 1) + [flag(name)]
             kind = int if isinstance(default, int) else float
             group.add_argument(*flags, type=kind, metavar=symbol, help=f"{meaning} (default: {default})")
-    add_reader_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     if args.model is not None:
         keep_compiled_programs()
-    options = {name: getattr(args, name) for name in QUANTITIES} | reader_flags(args)
-    report = jaxntp.bound(args.model, args.data, step=args.step, sample_rows=args.sample_rows, progress=True, **options)
+    report = jaxntp.bound(**arguments(args, jaxntp.bound))
     if args.json:
         print_json(report)
     else:

@@ -12,7 +12,7 @@ import jaxntp
 from jaxntp.certificates import headline, sentences
 from jaxntp.certificates.sentences import rounded_down, rounded_up
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
-from jaxntp.cli.flags import add_interval_flags, add_reader_flags, add_step_flag, reader_flags
+from jaxntp.cli.flags import add_flags, add_positionals, arguments
 from jaxntp.cli.output import add_json_flag, print_json, print_list, print_table, stdout
 from jaxntp.config import Config
 from jaxntp.config.checks import require
@@ -22,42 +22,31 @@ from jaxntp.runs.folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "run", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub id; with --verify, a bundle will do"
-    )
-    source: dict[str, Any] = {"action": "append", "default": [], "metavar": "SOURCE"}
-    parser.add_argument("--data", help="held-out text; for a run that is compressed, where its corpus is now", **source)
-    parser.add_argument(
-        "--no-compress", action="store_true", help="only the interval for the model's own weights; writes nothing"
-    )
-    add_interval_flags(parser, "nats", "tokens in the interval by token (default: from the training text, or 2,048)")
-    add_step_flag(parser)
+    add_positionals(parser, jaxntp.certify, "model")
     group = parser.add_argument_group("a run that is compressed")
-    group.add_argument("--steps", type=int, help="of the fine-tune (default: half of the run's, from 50 to 2,000)")
-    group.add_argument("--test-data", help="where its data.test is now", **source)
-    group.add_argument("--base", metavar="MODEL", help="where its frozen base is now")
-    group.add_argument("--verify", action="store_true", help="recompute a bundle's figures, and write nothing")
-    group.add_argument("--weights", metavar="MODEL", help="with --verify of a copied bundle: the run, or its export")
+    add_flags(group, jaxntp.certify, "steps", "test_data", "base")
+    group.add_argument(
+        "--verify",
+        action="store_true",
+        help="Recompute the figures of a run's bundle, or of a copy, and write nothing.",
+    )
+    add_flags(group, jaxntp.verify, "weights")
+    add_flags(parser, jaxntp.certify)
     add_json_flag(parser)
-    add_reader_flags(parser)
     add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from jaxntp import hosts
 
-    asked = {name: getattr(args, name) for name in ("step", "delta", "steps", "width", "weight_limit", "length")}
-    asked |= reader_flags(args) | {"compress": False if args.no_compress else None}
-    given = {name: value for name, value in asked.items() if value is not None}
+    to_certify, to_verify = arguments(args, jaxntp.certify), arguments(args, jaxntp.verify)
     require(
-        not (args.verify and given),
+        not args.verify or to_certify.keys() <= {"model", *to_verify},
         "--verify takes neither --delta nor --steps nor any other setting: only where the text and the weights are.",
     )
     require(args.verify or not args.weights, "--weights goes with --verify.")
-    set_up_process(args, *(_configs(RunFolder.at(args.run)) if args.fsdp == 1 else ()))
-    action: Any = jaxntp.verify if args.verify else jaxntp.certify
-    places = {"test_data": args.test_data, "base": args.base} | ({"weights": args.weights} if args.verify else {})
-    report = action(args.run, args.data, **places, fsdp=args.fsdp, progress=True, **given)
+    set_up_process(args, *(_configs(RunFolder.at(args.model)) if args.fsdp == 1 else ()))
+    report = jaxntp.verify(args.model, **to_verify) if args.verify else jaxntp.certify(**to_certify)
     if hosts.is_first():
         (print_json if args.json else _print_verification if args.verify else _print_report)(report)
     return 0 if report["verified" if args.verify else "bounds"] else 1

@@ -8,27 +8,14 @@ from typing import Any
 import jaxntp
 from jaxntp.certificates.sentences import rounded_down, rounded_up
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
-from jaxntp.cli.flags import add_interval_flags, add_reader_flags, reader_flags
+from jaxntp.cli.flags import add_flags, add_positionals, arguments
 from jaxntp.cli.output import add_json_flag, print_json, print_list, print_table, stdout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="a run folder, a Hugging Face folder or a hub id")
-    parser.add_argument("b", metavar="B", help="another")
-    parser.add_argument(
-        "--data",
-        action="append",
-        default=[],
-        metavar="SOURCE",
-        help="text that neither has seen (default: the first run's test split). May be repeated",
-    )
-    parser.add_argument("--until-decided", action="store_true", help="stop scoring once there is a winner")
-    add_interval_flags(parser, "bits per byte", "bytes (default: 8,192)")
-    parser.add_argument(
-        "--clipped", action="store_true", help="also bound the gain clipped to 0.25, which needs fewer documents"
-    )
+    add_positionals(parser, jaxntp.compare, "a", "b")
+    add_flags(parser, jaxntp.compare)
     add_json_flag(parser)
-    add_reader_flags(parser)
     add_cluster_flags(parser)
 
 
@@ -36,9 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxntp import hosts
 
     set_up_process(args)
-    names = ("delta", "until_decided", "width", "weight_limit", "length", "clipped", "fsdp")
-    given = {name: value for name in names if (value := getattr(args, name)) is not None}
-    report = jaxntp.compare(args.a, args.b, args.data, progress=True, **given, **reader_flags(args))
+    report = jaxntp.compare(**arguments(args, jaxntp.compare))
     if hosts.is_first():
         (print_json if args.json else _print_report)(report)
 

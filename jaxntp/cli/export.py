@@ -5,20 +5,19 @@ from __future__ import annotations
 import argparse
 
 import jaxntp
-from jaxntp.cli.flags import add_step_flag
+from jaxntp.cli.flags import add_flags, add_positionals, arguments
 from jaxntp.cli.output import add_json_flag, print_json, stdout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty local folder")
-    add_step_flag(parser)
+    add_positionals(parser, jaxntp.export, "run")
+    add_flags(parser, jaxntp.export)
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    written = jaxntp.export(args.run, args.out, step=args.step, progress=True)
+    written = jaxntp.export(**arguments(args, jaxntp.export))
     if args.json:
         print_json(written)
     else:
-        stdout.print(f"Wrote {written['out']}: {', '.join(written['files'])}")
+        stdout.print(f"Wrote {written.out}: {', '.join(written.files)}")

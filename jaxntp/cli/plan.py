@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 import jaxntp
+from jaxntp.cli.flags import add_flags
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.loading import load_config, split_words
+from jaxntp.preflight.plan_result import Plan
 from jaxntp.preflight.plan_targets import Target, find_target
 from jaxntp.progress import stderr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("words", nargs="*", metavar="SETTING", help="as for train: a preset or FILE.yaml, key=value")
-    parser.add_argument("--target", required=True, help="such as v4-32, v5e-256, v5p-64, v6e-16 or h100-8")
+    parser.add_argument("words", nargs="*", metavar="SETTING", help="As for train: a preset or FILE.yaml, key=value.")
+    add_flags(parser, jaxntp.plan, "target")
     add_json_flag(parser)
 
 
@@ -25,39 +26,39 @@ def run(args: argparse.Namespace) -> None:
         print_json(plan)
     else:
         _print_plan(plan, target)
-    if plan["kind"] == "compiled" and target.platform == "cuda":
+    if plan.kind == "compiled" and target.platform == "cuda":
         stderr.print("cuDNN does not compile without NVIDIA's driver, so it is left out here. A run may choose it.")
-    if plan["kind"] == "estimate":
+    if plan.kind == "estimate":
         stderr.print(
             "The memory is an arithmetic estimate. To compile the step instead, install "
             f"jaxntp[{target.platform}]: pip install '.[{target.platform}]' in a checkout."
         )
 
 
-def _print_plan(plan: dict[str, Any], target: Target) -> None:
-    calls = f", {plan['kernel_calls']} kernel calls" if plan["kernel_calls"] else ""
+def _print_plan(plan: Plan, target: Target) -> None:
+    calls = f", {plan.kernel_calls} kernel calls" if plan.kernel_calls else ""
     print_table(
-        (plan["target"], f"{target.devices} x {plan['device_kind']}"),
+        (plan.target, f"{target.devices} x {plan.device_kind}"),
         [
-            ("parameters", f"{plan['parameters']:,}"),
-            ("vocabulary", f"{plan['vocab_size']:,}"),
-            (" x ".join(plan["mesh"]), " x ".join(map(str, plan["mesh"].values()))),
-            ("rows in a pass", f"{plan['microbatch_size']:,}"),
-            ("products", plan["dtype"]),
-            ("attention", plan["attention"] + calls),
-            ("tokens a step", f"{plan['tokens_per_step']:,}"),
-            ("model FLOPs a step", f"{plan['flops_per_step']:.3e}"),
-            ("seconds a step, at least", f"{plan['seconds_per_step_at_peak']:.3g}"),
-            ("weights and optimizer, per device", _gib(plan["state_bytes"])),
-            (f"peak memory, per device ({plan['kind']})", _gib(plan["memory_bytes"])),
-            ("memory available, per device", _gib(plan["memory_limit_bytes"])),
+            ("parameters", f"{plan.parameters:,}"),
+            ("vocabulary", f"{plan.vocab_size:,}"),
+            (" x ".join(plan.mesh), " x ".join(map(str, plan.mesh.values()))),
+            ("sequences at once", f"{plan.microbatch_size:,}"),
+            ("dtype", plan.dtype),
+            ("attention", plan.attention + calls),
+            ("tokens a step", f"{plan.tokens_per_step:,}"),
+            ("model FLOPs a step", f"{plan.flops_per_step:.3e}"),
+            ("seconds a step, at least", f"{plan.seconds_per_step_at_peak:.3g}"),
+            ("weights and optimizer, per device", _gib(plan.state_bytes)),
+            (f"peak memory, per device ({plan.kind})", _gib(plan.memory_bytes)),
+            ("memory available, per device", _gib(plan.memory_limit_bytes)),
         ],
     )
-    subject = "The compiled step" if plan["kind"] == "compiled" else "By estimate, the step"
-    spare = plan["memory_limit_bytes"] - plan["memory_bytes"]
-    verdict = f"fits, with {_gib(spare)} to spare" if plan["fits"] else f"does not fit, by {_gib(max(0, -spare))}"
+    subject = "The compiled step" if plan.kind == "compiled" else "By estimate, the step"
+    spare = plan.memory_limit_bytes - plan.memory_bytes
+    verdict = f"fits, with {_gib(spare)} to spare" if plan.fits else f"does not fit, by {_gib(max(0, -spare))}"
     stdout.print(f"{subject} {verdict}.", style="bold")
-    for remedy in plan["advice"]:
+    for remedy in plan.advice:
         stdout.print(f"  {remedy}")
 
 

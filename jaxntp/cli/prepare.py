@@ -6,59 +6,25 @@ import argparse
 import typing
 
 import jaxntp
-from jaxntp.cli.flags import add_reader_flags, reader_flags
+from jaxntp.cli.flags import add_flags, add_positionals, arguments
 from jaxntp.cli.output import add_json_flag, print_json, stdout
-from jaxntp.config import DataConfig, ModelConfig
 from jaxntp.config.data import Packing
 from jaxntp.training.corpus_summary import documents_lines, rows_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "sources",
-        nargs="+",
-        metavar="SOURCE",
-        help="a file, folder or glob of text or token shards, here or in gs://; or hf: or tfds:NAME[/CONFIG][:SPLIT]",
-    )
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder, or a gs:// path")
-    tokenizer = parser.add_mutually_exclusive_group()
-    tokenizer.add_argument(
-        "--tokenizer", metavar="T", help="a file, a folder, a hub id or `bytes` (default: train one)"
-    )
-    tokenizer.add_argument(
-        "--vocab-size",
-        type=int,
-        default=ModelConfig().vocabulary,
-        metavar="N",
-        help="the size of the tokenizer to train (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--seq-len",
-        type=int,
-        default=DataConfig.seq_len,
-        metavar="N",
-        help="the row length for which the summary gives truncation and padding (default: %(default)s)",
-    )
-    array = parser.add_mutually_exclusive_group()
-    array.add_argument(
-        "--share", type=_share, metavar="I/N", help="prepare only the I-th of N shares of the files, from 0"
-    )
-    array.add_argument("--join", action="store_true", help="make the corpus from its finished shares")
-    add_reader_flags(parser)
+    add_positionals(parser, jaxntp.prepare, "sources")
+    add_flags(parser, jaxntp.prepare, "out")
+    add_flags(parser.add_mutually_exclusive_group(), jaxntp.prepare, "tokenizer", "vocab_size")
+    add_flags(parser.add_mutually_exclusive_group(), jaxntp.prepare, "share", "join")
+    add_flags(parser, jaxntp.prepare)
     add_json_flag(parser)
 
 
-def _share(text: str) -> tuple[int, int]:
-    share, _, shares = text.partition("/")
-    if not (share.isdecimal() and shares.isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form I/N, such as 0/8")
-    return int(share), int(shares)
-
-
 def run(args: argparse.Namespace) -> None:
-    tokenizer = {"vocab_size": args.vocab_size} if args.tokenizer is None else {"tokenizer": args.tokenizer}
-    options = {"seq_len": args.seq_len, "share": args.share, "join": args.join, **tokenizer, **reader_flags(args)}
-    made = jaxntp.prepare(args.sources, args.out, progress=True, **options)
+    if args.tokenizer is not None:
+        args.vocab_size = None  # its default is for a tokenizer that is trained
+    made = jaxntp.prepare(**arguments(args, jaxntp.prepare))
     if args.json:
         print_json(made)
         return

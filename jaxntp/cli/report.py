@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 
 import jaxntp
+from jaxntp.cli.flags import add_positionals
 from jaxntp.cli.output import stdout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN|DIR", help="the --out of a `jaxntp train` or a `jaxntp sweep`")
+    add_positionals(parser, jaxntp.report, "folder")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -6,11 +6,11 @@ The exit status is 1 if a cell failed.
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 import jaxntp
+from jaxntp.api.sweep import SweepCell
 from jaxntp.cli.devices import add_cluster_flags, set_up_process
-from jaxntp.cli.flags import add_data_flag, data_override, whole_numbers
+from jaxntp.cli.flags import add_data_flag, add_flags, add_positionals, arguments, data_override
 from jaxntp.cli.output import add_json_flag, print_json, print_table, stdout
 from jaxntp.config.loading import PRESETS, parse_overrides, preset_names
 from jaxntp.progress import printable
@@ -18,35 +18,34 @@ from jaxntp.study.sweeps.design import load_sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    presets = ", ".join(preset_names(PRESETS / "sweeps"))
-    parser.add_argument("sweep", metavar="PRESET|FILE.yaml", help=f"the presets are {presets}")
-    parser.add_argument("words", nargs="*", metavar="key=value", help="settings for all runs that do not set their own")
-    parser.add_argument("--out", metavar="DIR", help="the sweep's folder or gs:// path")
+    add_positionals(parser, jaxntp.sweep, "design")
+    parser.add_argument(
+        "words", nargs="*", metavar="key=value", help="Settings for all runs that do not set their own."
+    )
     add_data_flag(parser)
-    parser.add_argument("--seeds", type=whole_numbers, metavar="0,1,2", help="instead of the file's")
-    parser.add_argument("--cell", type=int, metavar="I", help="run this cell alone, from 0, and write no report")
-    parser.add_argument("--list", action="store_true", help="print the cells with their indices, and run none")
+    add_flags(parser, jaxntp.sweep, "out", "seeds", "cell", "list")
     add_json_flag(parser)
     add_cluster_flags(parser)
+    parser.epilog = f"The presets are {', '.join(preset_names(PRESETS / 'sweeps'))}."
 
 
 def run(args: argparse.Namespace) -> int:
     overrides = parse_overrides([*args.words, *data_override(args)])
-    options = {"seeds": args.seeds, "cell": args.cell, "progress": True}
+    options = arguments(args, jaxntp.sweep)
     if args.list:
-        _print_cells(jaxntp.sweep(args.sweep, None, overrides, list=True, **options)["cells"], args.json)
+        _print_cells(jaxntp.sweep(overrides=overrides, **options).cells, args.json)
         return 0
 
     from jaxntp import hosts
 
-    set_up_process(args, *(cell.config for cell in load_sweep(args.sweep, overrides, args.seeds).cells))
-    cells = jaxntp.sweep(args.sweep, args.out, overrides, **options)["cells"]
+    set_up_process(args, *(cell.config for cell in load_sweep(args.design, overrides, args.seeds).cells))
+    cells = jaxntp.sweep(overrides=overrides, **options).cells
     if hosts.is_first():
         _print_cells(cells, args.json)
     return int(any(cell["status"] == "failed" for cell in cells))
 
 
-def _print_cells(rows: list[dict[str, Any]], as_json: bool) -> None:
+def _print_cells(rows: list[SweepCell], as_json: bool) -> None:
     if as_json:
         return print_json({"cells": rows})
     columns = [key for key in ("name", "seed", "index", "status") if key in rows[0]]
@@ -58,7 +57,7 @@ def _print_cells(rows: list[dict[str, Any]], as_json: bool) -> None:
     return None
 
 
-def _print_intervals(rows: list[dict[str, Any]]) -> None:
+def _print_intervals(rows: list[SweepCell]) -> None:
     from jaxntp.certificates.sentences import rounded_down, rounded_up
     from jaxntp.study.sweeps import proved
 

@@ -71,7 +71,8 @@ class Declared(typing.NamedTuple):
         return cls(choices=arguments) if origin is Literal else cls(types=(hint,))
 
     def note(self, kind: type) -> Any:
-        return next((note for note in self.notes if isinstance(note, kind)), None)
+        """The last one of that kind."""
+        return next((note for note in reversed(self.notes) if isinstance(note, kind)), None)
 
     def check(self, name: str, value: Any) -> None:
         """Refuse a value that is not among the choices, or not in the range."""
@@ -100,7 +101,7 @@ def declarations(owner: Any) -> dict[str, Declared]:
     return {name: Declared.of(hint) for name, hint in hints.items() if name != "return"}
 
 
-def check_fields(section: str, config: object) -> None:
+def check_fields(section: str, config: Any) -> None:
     for name, declared in declarations(config.__class__).items():
         declared.check(f"{section}.{name}", getattr(config, name))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,34 +19,12 @@ from jaxntp.model.cost import flops_per_token
 from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
 from jaxntp.preflight.plan_compiler import compile_step, described_devices, trace_step
+from jaxntp.preflight.plan_result import Plan
 from jaxntp.preflight.plan_targets import Target, has_compiler
 from jaxntp.training.from_config import abstract_state
 
 _ROWS = 2**30
 """Stands in for the corpus's size, which reaches the step only as constants in the schedule and the tracked norms."""
-
-
-class Plan(NamedTuple):
-    """Bytes are those of one device."""
-
-    kind: Literal["compiled", "estimate"]
-    target: str
-    device_kind: str
-    mesh: dict[str, int]
-    parameters: int
-    vocab_size: int
-    tokens_per_step: int
-    flops_per_step: int
-    seconds_per_step_at_peak: float
-    microbatch_size: int
-    dtype: str
-    attention: str
-    kernel_calls: int | None
-    state_bytes: int
-    memory_bytes: int
-    memory_limit_bytes: int
-    fits: bool
-    advice: list[str]
 
 
 def make_plan(config: Config, target: Target) -> Plan:

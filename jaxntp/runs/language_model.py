@@ -1,26 +1,22 @@
-"""What `jaxntp.load` returns."""
+"""What `jaxntp.load` returns. JAX is imported only on use, since `--help` reads this module."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-import math
-from typing import TYPE_CHECKING, Any
-
-import jax
-import numpy as np
-from jaxtyping import Array, Float
+from typing import TYPE_CHECKING, Annotated, Any
 
 from jaxntp.config import Config, ModelConfig
-from jaxntp.config.checks import require
-from jaxntp.model import decoder
-from jaxntp.model.sampling import generate
+from jaxntp.config.checks import NOT_NEGATIVE, POSITIVE, require
+from jaxntp.options import Flag, public
 from jaxntp.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from jaxntp.data import Tokenizer
+    from jaxtyping import Array, Float
 
-_logits = jax.jit(decoder.logits, static_argnames="config")
+    from jaxntp.data import Tokenizer
+    from jaxntp.model import decoder
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,9 +24,11 @@ class LanguageModel:
     """A decoder's weights with what is needed to use them."""
 
     config: ModelConfig
+    """The architecture."""
     params: decoder.Params = dataclasses.field(repr=False)
     """A plain dict of float32 arrays; `jaxntp.model.decoder` gives its layout."""
     tokenizer: Tokenizer = dataclasses.field(repr=False)
+    """Turns text into ids with `encode`, and ids into text with `decode`."""
     context: int
     """The length of the rows that it was trained on."""
     run: RunFolder | None = None
@@ -39,7 +37,17 @@ class LanguageModel:
     """Of the run's checkpoint that the weights are from."""
 
     def logits(self, ids: Any) -> Float[Array, "*rows length vocab"]:
-        """Next-token logits, in full float32, for ids of shape (rows, length) or (length,). Nothing is prepended."""
+        """Next-token logits, in full float32.
+
+        Args:
+            ids: Token ids of shape (rows, length) or (length,). No begin token is added.
+
+        Returns:
+            An array of that shape and one more axis, for the vocabulary.
+        """
+        import jax
+        import numpy as np
+
         if not isinstance(ids, jax.core.Tracer):
             ids = np.asarray(ids)
             require(ids.ndim in (1, 2) and ids.size > 0, f"ids must have shape (rows, length), not {ids.shape}.")
@@ -49,16 +57,32 @@ class LanguageModel:
             )
         self.config.check_length(ids.shape[-1])
         rows = ids.reshape(-1, ids.shape[-1]).astype(np.int32)
-        return _logits(self.params, self.config, rows).reshape(*ids.shape, -1)
+        return _compiled_logits()(self.params, self.config, rows).reshape(*ids.shape, -1)
 
+    @public
     def sample(
-        self, prompt: str = "", *, tokens: int = 128, temperature: float = 0.8, top_k: int | None = None, seed: int = 0
+        self,
+        prompt: Annotated[str, Flag("TEXT")] = "",
+        *,
+        tokens: Annotated[int, POSITIVE] = 128,
+        temperature: Annotated[float, NOT_NEGATIVE] = 0.8,
+        top_k: Annotated[int | None, POSITIVE] = None,
+        seed: Annotated[int, NOT_NEGATIVE] = 0,
     ) -> str:
-        """The prompt as the start of a document, continued by up to `tokens` tokens or to the document's end."""
-        require(tokens > 0, f"The number of tokens is {tokens}; it must be above 0.")
-        require(0 <= temperature < math.inf, f"The temperature is {temperature}; it must be 0 or more.")
-        require(top_k is None or top_k > 0, f"top-k is {top_k}; it must be above 0.")
-        require(seed >= 0, f"The seed is {seed}; it must be 0 or more.")
+        """Continue a prompt, up to the end of its document.
+
+        Args:
+            prompt: The start of a document.
+            tokens: The most tokens to add.
+            temperature: Divides the logits. 0 always takes the likeliest token.
+            top_k: Draw only among this many of the likeliest tokens.
+            seed: Seeds the random draws.
+
+        Returns:
+            The prompt and its continuation.
+        """
+        from jaxntp.model.sampling import generate
+
         tokenizer = self.tokenizer
         ids = list(tokenizer.encode(prompt))
         drawn = generate(
@@ -76,7 +100,20 @@ class LanguageModel:
         return tokenizer.decode([*ids, *itertools.takewhile(lambda token: token not in ends, drawn)])
 
     def run_config(self) -> Config:
-        """The config of its run. A model from elsewhere gets the defaults, at rows of up to 512 tokens."""
+        """The settings under which its text is read and scored.
+
+        Returns:
+            The config of its run. A model from elsewhere gets the defaults, with sequences of up to 512 tokens.
+        """
         if self.run is not None:
             return self.run.read_config()
         return Config(self.config, dataclasses.replace(Config().data, seq_len=min(self.context, 512)))
+
+
+@functools.cache
+def _compiled_logits() -> Any:
+    import jax
+
+    from jaxntp.model import decoder
+
+    return jax.jit(decoder.logits, static_argnames="config")

@@ -141,7 +141,7 @@ def test_near_copies_of_training_text_are_not_certified_or_compared_even_with_no
     monkeypatch.setenv("JAXNTP_CACHE", str(tmp_path / "empty"))
     assert jaxntp.certify(run, source, compress=False)["headline"]["documents"] == 7
     assert jaxntp.compare(run, run, source)["documents"] == 7
-    with pytest.raises(UserError, match=r"different corpus.*give --no-compress"):
+    with pytest.raises(UserError, match=r"different corpus.*give `compress=False`"):
         jaxntp.certify(run, source)
 
 

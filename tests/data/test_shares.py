@@ -91,7 +91,7 @@ def test_a_join_after_an_edit_of_the_same_size_names_the_file_and_its_share(prep
     edit_in_place(tmp_path / "text/01.jsonl")
     for share in redone:
         prepare(share=(share, 3))
-    with pytest.raises(UserError, match=rf"has changed.*10\.jsonl.*--join: {'' if redone else '0, '}2\."):
+    with pytest.raises(UserError, match=rf"has changed.*10\.jsonl.*`join`: {'' if redone else '0, '}2\."):
         prepare(join=True)
     for share in (0, 2):
         prepare(share=(share, 3))
@@ -126,7 +126,7 @@ def test_a_corpus_that_was_prepared_here_opens_without_a_pass_over_its_arrays(tm
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"share": (3, 3)}, "from 0 to 2"), ({"join": True, "tokenizer": None}, "one --tokenizer")]
+    ("options", "message"), [({"share": (3, 3)}, "from 0 to 2"), ({"join": True, "tokenizer": None}, "one `tokenizer`")]
 )
 def test_a_wrong_share_is_refused_before_anything_is_written(prepare, tmp_path, options, message):
     with pytest.raises(UserError, match=message):
