@@ -75,7 +75,7 @@ def export(
 def loaded(model: Model, step: int | None, placement: Placement | None = None) -> LanguageModel:
     import jax
 
-    from jaxntp.runs.loading import load_sharded
+    from jaxntp.runs.model_loader import load_sharded
 
     if not isinstance(model, LanguageModel):
         require(

@@ -20,7 +20,7 @@ from jaxntp.runs.checkpoints import restore_step
 from jaxntp.runs.compressed import LARGEST_LEVEL
 from jaxntp.runs.compressed_change import CodedChange
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.loading import Base
+from jaxntp.runs.model_loader import Base
 
 _STEPS = (1 / 16, 1 / 4, 1 / 2, 1, 1.5, 2, 3)
 """In the coefficients' root mean square. Climbed for as long as the estimate improves."""

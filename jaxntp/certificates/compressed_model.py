@@ -38,7 +38,7 @@ from jaxntp.model.decoder import Params, count_params
 from jaxntp.runs import compressed
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.loading import Base, decoded, load_base, load_sharded
+from jaxntp.runs.model_loader import Base, decoded, load_base, load_sharded
 
 Report = dict[str, Any]
 

@@ -22,7 +22,7 @@ from jaxntp.hardware.mesh import param_shardings
 from jaxntp.runs import compressed
 from jaxntp.runs.checkpoints import saved_steps
 from jaxntp.runs.folder import RunFolder
-from jaxntp.runs.loading import load_sharded
+from jaxntp.runs.model_loader import load_sharded
 
 TOLERANCE = 1e-4
 """In nats, and in shares of tokens for an error rate."""

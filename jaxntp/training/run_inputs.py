@@ -17,7 +17,7 @@ from jaxntp.config.model import HOW_IT_RUNS
 from jaxntp.hardware.mesh import build_mesh, param_shardings
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.loading import load_sharded
+from jaxntp.runs.model_loader import load_sharded
 
 _log = logging.getLogger(__name__)
 

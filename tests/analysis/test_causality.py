@@ -9,6 +9,7 @@ from scipy import signal, special
 
 import jaxntp
 from jaxntp import progress
+from jaxntp.analysis import causality
 from jaxntp.errors import UserError
 
 VOCAB, HEADS, HEAD_DIM = 50, 4, 8

@@ -30,7 +30,7 @@ def load_instead(monkeypatch, tiny_run):
     model = jaxntp.load(tiny_run)
 
     def replace(**fields):
-        monkeypatch.setattr("jaxntp.runs.loading.load_sharded", lambda *_: dataclasses.replace(model, **fields))
+        monkeypatch.setattr("jaxntp.runs.model_loader.load_sharded", lambda *_: dataclasses.replace(model, **fields))
 
     replace.model = model
     return replace

@@ -18,7 +18,7 @@ from jaxntp.model.decoder import count_params
 from jaxntp.runs.checkpoints import saved_steps
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.loading import load_sharded
+from jaxntp.runs.model_loader import load_sharded
 
 _log = logging.getLogger(__name__)
 

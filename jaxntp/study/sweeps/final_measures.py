@@ -20,7 +20,7 @@ from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import build_mesh
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-from jaxntp.runs.loading import load_sharded
+from jaxntp.runs.model_loader import load_sharded
 from jaxntp.study.sweeps import proved
 from jaxntp.study.sweeps.design import FORMAT_VERSION, read_sweep
 from jaxntp.study.sweeps.results import MEASURES, SCORES

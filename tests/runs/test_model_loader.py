@@ -18,7 +18,7 @@ from jaxntp.data.tokenizers.training import train_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import build_mesh, param_shardings
 from jaxntp.hf.export_tokenizer import write_tokenizer
-from jaxntp.runs.loading import load_sharded
+from jaxntp.runs.model_loader import load_sharded
 
 SETTINGS = {
     "model_type": "llama",
