@@ -65,15 +65,26 @@ def audit_causality(
 ) -> Audit:
     """At each position, replace all tokens from there on, and see whether an earlier output moves.
 
-    `fn` maps NumPy int64 ids of shape (rows, length) to an array or tensor of shape (rows, length, ...), in any
-    framework. It is called about `length` times, always on that shape. A number of `cuts` tries only so many positions,
-    chosen at the ends and at the edges of power-of-two blocks. `tolerance` replaces the allowance for rounding, which
-    follows the outputs' precision; 0 allows none. Outputs that are NaN, or that vary between calls, raise `UserError`.
+    Outputs that are NaN, or that vary between calls, raise `UserError`.
 
-    >>> audit_causality(lambda ids: ids.cumsum(1), vocab_size=10, length=8).causal
-    True
-    >>> audit_causality(lambda ids: np.roll(ids, -2, axis=1), vocab_size=10, length=8).leak
-    Leak(output=0, token=2)
+    Args:
+        fn: Maps NumPy int64 ids of shape (rows, length) to an array or tensor of shape (rows, length, ...), in any
+            framework. It is called about `length` times, always on that shape.
+        vocab_size: Ids are drawn below this.
+        length: Tokens in a sequence.
+        rows: Sequences in a call.
+        cuts: Try only this many positions, chosen at the ends and at the edges of power-of-two blocks. By default, all.
+        tolerance: The relative change to allow for rounding; 0 allows none. The default follows the outputs' precision.
+        seed: Seeds the random tokens.
+
+    Returns:
+        Whether the model is `causal`, and if not the first `leak`. It is true in a condition only if there is no leak.
+
+    Example:
+        >>> audit_causality(lambda ids: ids.cumsum(1), vocab_size=10, length=8).causal
+        True
+        >>> audit_causality(lambda ids: np.roll(ids, -2, axis=1), vocab_size=10, length=8).leak
+        Leak(output=0, token=2)
     """
     _check(tolerance, vocab_size=vocab_size, length=length, rows=rows, cuts=1 if cuts is None else cuts, seed=seed)
     rng = np.random.default_rng(seed)

@@ -31,15 +31,27 @@ def mean_interval(
 ) -> tuple[float, float]:
     """(lower, upper) for E[wx]/E[w], from independent values x in [low, high] with weights w in (0, 1].
 
-    Each side fails with probability at most `delta`/2, at all sample sizes at once, so you may stop when you like.
-    Fix `low`, `high` and the rule for the weights before you see the data, and give one value for each document, not
-    for each token. If the values also chose the model, `bits` is the length of its prefix-free code, or log2 of the
-    number of candidates. If they were drawn in random order, without replacement, from a fixed pool whose weights add
-    up to `pool`, the interval is for that pool's weighted mean, and needs no independence.
+    Each side fails with probability at most `delta`/2, at all sample sizes at once, so you may stop when you like. Fix
+    `low`, `high` and the rule for the weights before you see the data.
 
-    >>> lower, upper = mean_interval([3, 3.5, 4, 7] * 25, low=0, high=7)
-    >>> print(f"{lower:.2f} {upper:.2f}")
-    3.97 4.95
+    Args:
+        values: The values x: one for each document, not for each token.
+        weights: The weights w, one for each value. By default, all are 1.
+        low: The least that a value can be.
+        high: The most that a value can be.
+        delta: The probability that the interval misses the mean.
+        bits: If the values also chose the model: the length of its prefix-free code, or log2 of the number of
+            candidates.
+        pool: If the values were drawn in random order, without replacement, from a fixed pool: the sum of that pool's
+            weights. The interval is then for the pool's weighted mean, and needs no independence.
+
+    Returns:
+        The lower and the upper end.
+
+    Example:
+        >>> lower, upper = mean_interval([3, 3.5, 4, 7] * 25, low=0, high=7)
+        >>> print(f"{lower:.2f} {upper:.2f}")
+        3.97 4.95
     """
     x = _numbers("values", values)
     w = np.ones_like(x) if weights is None else _numbers("weights", weights)

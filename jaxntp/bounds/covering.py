@@ -28,19 +28,44 @@ def _softmax_scale(rows: int, length: int) -> float:
 
 
 def log_block_lipschitz(setting: Setting) -> list[float]:
-    """Lemma 4.18 (N = 1) and Lemma C.13: ln F_l(sqrt(N) m d), each block's Lipschitz factor. Their sum is ln s_L."""
+    """Lemma 4.18 (N = 1) and Lemma C.13: ln F_l(sqrt(N) m d), each block's Lipschitz factor. Their sum is ln s_L.
+
+    Args:
+        setting: The class of models, the sample and the constants.
+
+    Returns:
+        One log for each layer.
+    """
     return _log_factors(setting, math.sqrt(setting.rows) * setting.length * setting.width)
 
 
 def log_output_growth(setting: Setting) -> list[float]:
-    """Lemma 4.19 (N = 1) and Lemma C.12: for each l, ln of the bound on |Z^l| / |Z^0|."""
+    """Lemma 4.19 (N = 1) and Lemma C.12: for each l, ln of the bound on |Z^l| / |Z^0|.
+
+    Args:
+        setting: The class of models, the sample and the constants.
+
+    Returns:
+        One log for each layer.
+    """
     factors = _log_factors(setting, _softmax_scale(setting.rows, setting.length))
     return [math.fsum(factors[: layer + 1]) for layer in range(setting.layers)]
 
 
 @checked
 def log_cover_linear(epsilon: float, *, inputs: int, outputs: int, weight_norm: float, data_norm: float) -> float:
-    """Lemma 4.15: d_in d_out ln(1 + 2 a |X| / ε), for the products XW with |W| <= a."""
+    """Lemma 4.15: d_in d_out ln(1 + 2 a |X| / ε), for the products XW with |W| <= a.
+
+    Args:
+        epsilon: The cover's radius, ε.
+        inputs: Rows of W, d_in.
+        outputs: Columns of W, d_out.
+        weight_norm: A bound on the Frobenius norm of W, a.
+        data_norm: The Frobenius norm of the inputs, |X|.
+
+    Returns:
+        The log of the covering number.
+    """
     return float(inputs) * outputs * softplus(log_product(2, weight_norm, data_norm, 1 / epsilon))
 
 
@@ -57,9 +82,23 @@ def log_cover_attention(
     data_norm: float,
     sequence_norm: float,
 ) -> float:
-    """Lemma 4.16, for one masked head. `sequence_norm` is |Z*|, the largest norm of one input sequence.
+    """Lemma 4.16, for one masked head.
 
     d d_k ln(1 + B³ |Z*| |Z_N|² / (sqrt(d_k) ε)) + d² ln(1 + e^C B sqrt(N ln m) |Z_N| / ε)
+
+    Args:
+        epsilon: The cover's radius, ε.
+        weight_norm: A bound on each matrix's Frobenius norm, B.
+        max_logit: A bound on the absolute attention logits, C.
+        width: The model's width, d.
+        key_width: The width of a query or a key, d_k.
+        rows: Distinct training sequences, N.
+        length: Predicted tokens in a sequence, m.
+        data_norm: The Frobenius norm of all inputs stacked, |Z_N|.
+        sequence_norm: The largest norm of one input sequence, |Z*|.
+
+    Returns:
+        The log of the covering number.
     """
     per_weight = log_product(weight_norm, data_norm, 1 / epsilon)
     scores = softplus(per_weight + log_product(weight_norm, weight_norm, sequence_norm, data_norm, key_width**-0.5))
@@ -69,7 +108,16 @@ def log_cover_attention(
 
 @checked
 def log_cover_block(epsilon: float, setting: Setting, *, data_norm: float) -> list[float]:
-    """Proposition 4.17, for each block alone: 4 d² (H + 3) ln(1 + B² F(sqrt(N ln m)) |Z_N| / ε)."""
+    """Proposition 4.17, for each block alone: 4 d² (H + 3) ln(1 + B² F(sqrt(N ln m)) |Z_N| / ε).
+
+    Args:
+        epsilon: The cover's radius, ε.
+        setting: The class of models, the sample and the constants.
+        data_norm: The Frobenius norm of all inputs stacked, |Z_N|.
+
+    Returns:
+        The log of each block's covering number.
+    """
     factors = _log_factors(setting, _softmax_scale(setting.rows, setting.length))
     return [
         block_dimension(setting) * softplus(factor + log_product(norm, norm, data_norm, 1 / epsilon))
@@ -79,7 +127,16 @@ def log_cover_block(epsilon: float, setting: Setting, *, data_norm: float) -> li
 
 @checked
 def log_cover_stack(epsilon: float, setting: Setting, *, data_norm: float) -> float:
-    """Theorem 4.20, with its proof's prefactor: 4 d² (H + 3) Σ_l ln(1 + L B_l² s_L |Z_N| / ε)."""
+    """Theorem 4.20, with its proof's prefactor: 4 d² (H + 3) Σ_l ln(1 + L B_l² s_L |Z_N| / ε).
+
+    Args:
+        epsilon: The cover's radius, ε.
+        setting: The class of models, the sample and the constants.
+        data_norm: The Frobenius norm of all inputs stacked, |Z_N|.
+
+    Returns:
+        The log of the covering number of all blocks together.
+    """
     shared = sum(log_block_lipschitz(setting)) + log_product(setting.layers, data_norm, 1 / epsilon)
     return block_dimension(setting) * sum(softplus(shared + log_product(norm, norm)) for norm in setting.weight_norms)
 

@@ -67,7 +67,18 @@ def estimate_mixing(
 ) -> MixingEstimate:
     """φ(k) of Definition 4.1, from pairs of tokens within a document, for as many of `lags` as have enough pairs.
 
-    A bucket is conditioned on only if it was seen `min_count` times. Errors come from resampling documents.
+    Errors come from resampling documents.
+
+    Args:
+        documents: Each an array of token ids.
+        lags: The largest distance k between the tokens of a pair.
+        buckets: A number of buckets, filled by token id modulo that number, or each id's bucket. Choose it before
+            seeing the data.
+        min_count: A bucket is conditioned on only if it was seen this many times.
+        seed: Seeds the random draws.
+
+    Returns:
+        `phi` and `beta` at each lag, and the mixing `constant` that they give.
     """
     tokens, owners, size = _pool(documents, buckets)
     rng = np.random.default_rng(seed)
@@ -101,6 +112,15 @@ def estimate_discrepancy(sources: Sequence[Documents], *, buckets: Buckets = 16,
 
     Total variation is half the L1 distance, as in the proof. The baseline deals the documents to sources at random,
     so with one document a source it equals the value: such a sample cannot tell a difference from noise.
+
+    Args:
+        sources: For each source its documents, each an array of token ids.
+        buckets: A number of buckets, filled by token id modulo that number, or each id's bucket. Choose it before
+            seeing the data.
+        seed: Seeds the random draws.
+
+    Returns:
+        The `value`, its standard `error`, and the `baseline` that noise alone gives.
     """
     sizes = np.array([len(source) for source in sources])
     if not (1 <= len(sizes) <= MAX_SOURCES and sizes.all()):
@@ -129,9 +149,18 @@ def estimate_rademacher(
     draws: int = 1000,
     seed: int = 0,
 ) -> Estimate:
-    """Definition 4.6 by Monte Carlo, with one sign a sequence or one a token, for a finite class such as checkpoints.
+    """Definition 4.6 by Monte Carlo, for a finite class such as a run's checkpoints.
 
     Any class that contains these functions has at least their complexity.
+
+    Args:
+        losses: Each function's loss on each token of each sequence.
+        level: Whether each `sequence` or each `token` gets a random sign.
+        draws: How many times the signs are drawn.
+        seed: Seeds the random draws.
+
+    Returns:
+        The `value` and its standard `error`.
     """
     losses = np.asarray(losses, np.float64)
     if losses.ndim != 3 or not losses.size or not np.isfinite(losses).all():

@@ -52,7 +52,23 @@ def attention_norms(
     query_bias: Float[np.ndarray, "heads key_width"] | None = None,
     key_bias: Float[np.ndarray, "key_heads key_width"] | None = None,
 ) -> AttentionNorms:
-    """For input rows of norm at most `radius`. Consecutive query heads share a key head; a value bias has no effect."""
+    """The norms of an attention layer that its Lipschitz constant depends on.
+
+    Consecutive query heads share a key head. A value bias has no effect.
+
+    Args:
+        query: W_Q of each head.
+        key: W_K of each key head.
+        value: W_V of each key head.
+        output: W_O of each head.
+        radius: A bound on the norm of each input row.
+        rotary: Whether rotary positions turn the queries and keys.
+        query_bias: Added to the queries, if there is one.
+        key_bias: Added to the keys, if there is one.
+
+    Returns:
+        Each head's logit bound and spectral norms, as `attention_lipschitz` takes them.
+    """
     query, key, value, output = map(_float64, (query, key, value, output))
     heads, width, key_width = query.shape
     query_bias = np.zeros((heads, key_width)) if query_bias is None else _float64(query_bias)
@@ -88,7 +104,16 @@ def under_qk_norm(
 
 @checked
 def attention_lipschitz(norms: AttentionNorms, *, length: int, metric: Metric = "frobenius") -> float:
-    """Λ: a Lipschitz constant of causal attention on sequences of up to `length` rows within the radius of `norms`."""
+    """Λ: a Lipschitz constant of causal attention on sequences of up to `length` rows within the radius of `norms`.
+
+    Args:
+        norms: The layer's norms, from `attention_norms`.
+        length: The most rows in a sequence.
+        metric: How a change of a sequence is measured: over all its rows (`frobenius`), or by its largest (`row`).
+
+    Returns:
+        The constant.
+    """
     if metric not in ("frobenius", "row"):
         raise UserError(f"metric is {metric!r}; it must be 'frobenius' or 'row'.")
     spread = np.sqrt(_column_sums(norms.logits, length)) if metric == "frobenius" else 1.0
@@ -103,7 +128,16 @@ def mlp_lipschitz(
     *,
     activation: Literal["relu", "gelu", "silu"],
 ) -> float:
-    """A Lipschitz constant of activation(x W_up + b) W_down, for any inputs and any bias."""
+    """A Lipschitz constant of activation(x W_up + b) W_down, for any inputs and any bias.
+
+    Args:
+        up: W_up.
+        down: W_down.
+        activation: `relu`, `silu`, or `gelu`, which also covers its tanh approximation.
+
+    Returns:
+        The constant.
+    """
     if activation not in SLOPES:
         raise UserError(f"activation is {activation!r}; it must be one of {', '.join(SLOPES)}.")
     return SLOPES[activation] * float(spectral_norm(up) * spectral_norm(down))
@@ -117,7 +151,17 @@ def swiglu_lipschitz(
     *,
     radius: float,
 ) -> float:
-    """Φ: a Lipschitz constant of (silu(x W_gate) · x W_up) W_down, for rows of norm at most `radius`."""
+    """Φ: a Lipschitz constant of (silu(x W_gate) · x W_up) W_down, for rows of norm at most `radius`.
+
+    Args:
+        gate: W_gate.
+        up: W_up.
+        down: W_down.
+        radius: A bound on the norm of each input row.
+
+    Returns:
+        The constant.
+    """
     gate_column, up_column = (np.linalg.norm(_float64(matrix), axis=0).max() for matrix in (gate, up))
     both_paths = SLOPES["silu"] * spectral_norm(gate) * up_column + gate_column * spectral_norm(up)
     return float(radius * both_paths * spectral_norm(down))
@@ -129,6 +173,15 @@ def log_sound_lipschitz(attention: float, mlp: float, *, floors: tuple[float, fl
 
     It holds between two inputs on which every row that enters the first and the second normalization has
     sqrt(variance + eps), or sqrt(mean square + eps), of at least `floors`. Every input meets floors of sqrt(eps).
+
+    Args:
+        attention: The attention's constant, from `attention_lipschitz`.
+        mlp: The feed-forward network's constant, from `mlp_lipschitz` or `swiglu_lipschitz`.
+        floors: The least that the first and the second normalization divide by.
+        pre_norm: Whether the block normalizes before each part, and not after it.
+
+    Returns:
+        The log of the constant.
     """
     parts = zip((attention, mlp), floors, strict=True)
     if pre_norm:

@@ -52,6 +52,7 @@ class Setting:
 
     @property
     def layers(self) -> int:
+        """L."""
         return len(self.weight_norms)
 
     @property
@@ -61,4 +62,5 @@ class Setting:
 
     @property
     def largest_loss(self) -> float:
+        """B_ℓ, with its default filled in."""
         return math.log(self.vocab_size) if self.loss_bound is None else self.loss_bound

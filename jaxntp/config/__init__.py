@@ -21,10 +21,15 @@ class Config:
     """A run's settings, in five sections."""
 
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    """The architecture, and how it is computed."""
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    """The text, and how it becomes sequences."""
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    """The optimizer, and when to evaluate and save."""
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    """How the work is split over devices."""
     constraints: ConstraintsConfig = dataclasses.field(default_factory=ConstraintsConfig)
+    """Limits on the weights' norms, enforced after each update."""
 
     def __post_init__(self) -> None:
         require(
@@ -36,6 +41,7 @@ class Config:
 
     @property
     def eval_len(self) -> int:
+        """The length at which both splits are scored."""
         return self.data.eval_len or self.data.seq_len
 
     @property

@@ -27,16 +27,28 @@ def flash_attention(
 ) -> tuple[Float[Array, "batch length heads value_dim"], Float[Array, "..."]]:
     """Causal attention, and the largest absolute logit among the pairs that it can see (the paper's C).
 
-    A logit is q·k times `scale`, a positive constant that is 1 / sqrt(head_dim) unless given.
-    A query sees the keys at or before its position that have its segment id. Segment 0 is padding: it sees nothing
-    and its output is 0. Consecutive query heads share a key and value head. The maximum is a float32 scalar with no
-    gradient: 0 if no pair is visible, NaN if a visible logit is. With `per_head` it has an entry for each query
-    head. `auto` here is an untimed guess; `choose_attention` measures. On several devices, call this in `shard_map`.
+    On several devices, call this in `shard_map`.
 
-    >>> q = jnp.ones((1, 8, 2, 4))
-    >>> out, max_logit = flash_attention(q, -q, q)
-    >>> out.shape, float(max_logit)
-    ((1, 8, 2, 4), 2.0)
+    Args:
+        q: The queries.
+        k: The keys. Consecutive query heads share a key head and a value head.
+        v: The values.
+        segment_ids: A query sees the keys at or before its position that have its segment id. Segment 0 is padding: it
+            sees nothing and its output is 0.
+        implementation: `auto`, `reference`, `blocked`, or a kernel such as `pallas`, `splash` or `cudnn`. `auto` here
+            is an untimed guess; `choose_attention` measures.
+        per_head: Give the largest logit of each query head, not one scalar.
+        scale: A logit is q·k times this positive constant. By default, 1 / sqrt(head_dim).
+
+    Returns:
+        The output, and the largest absolute logit. That is float32 and has no gradient. It is 0 if no pair is visible,
+        and NaN if a visible logit is.
+
+    Example:
+        >>> q = jnp.ones((1, 8, 2, 4))
+        >>> out, max_logit = flash_attention(q, -q, q)
+        >>> out.shape, float(max_logit)
+        ((1, 8, 2, 4), 2.0)
     """
     implementations.check_name(implementation)
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)

@@ -41,8 +41,30 @@ def flax_attention(
 ) -> Float[Array, "*batch length heads head_dim"]:
     """The `attention_fn` for Linen's `MultiHeadDotProductAttention` and NNX's `MultiHeadAttention`.
 
-    It gives what Flax's own would, or refuses. It needs `is_causal=True` or a `mask`. A causal mask, which may also
-    separate documents and padding, goes to `flash_attention`; any other is computed in plain XLA.
+    It gives what Flax's own would, or refuses. It needs `is_causal=True` or a `mask`.
+
+    Args:
+        query: The queries.
+        key: The keys, with the queries' batch and length.
+        value: The values.
+        bias: Refused unless None.
+        mask: True where a query may see a key. A causal mask, which may also separate documents and padding, goes to
+            `flash_attention`; any other is computed in plain XLA.
+        is_causal: Hide later tokens, with or without a mask.
+        scale: As for `flash_attention`.
+        implementation: As for `flash_attention`.
+        dtype: The precision of the computation. By default, that of the inputs.
+        dropout_rate: Refused if above 0, unless `deterministic`.
+        deterministic: Whether dropout is off.
+        module: Refused unless None, since there are no attention weights to sow.
+        qk_attn_weights_einsum: Refused unless None.
+        attn_weights_value_einsum: Refused unless None.
+        dropout_rng: Unused; NNX passes it.
+        broadcast_dropout: Unused; NNX passes it.
+        precision: Unused, since float32 matmuls always have full precision.
+
+    Returns:
+        The output, in the shape of `query`.
     """
     einsums = qk_attn_weights_einsum, attn_weights_value_einsum
     for asked, what in (

@@ -24,12 +24,20 @@ from jaxntp.norms.singular_values import largest_singular_values
 def frobenius_norms(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
     """The root of each matrix's sum of squares. A sharded matrix is summed where it lies.
 
-    `params` is any pytree, and the result is a tree like it, with None for leaves that are no weights. `stacked` counts
-    leading axes of layers, and `matrix_axes` names the (row axes, column axes) after those. Other axes stay in the
-    result. Each option is one value for all weights, or a dict from path patterns to values.
+    Args:
+        params: Any pytree of weights.
+        stacked: How many leading axes are stacked layers: one count for all weights, or a dict from path patterns to
+            counts.
+        matrix_axes: The (row axes, column axes) of a matrix, counted after the stacked axes: one pair for all weights,
+            or a dict from path patterns to pairs.
 
-    >>> frobenius_norms({"layers": jnp.ones((2, 3, 3))}, stacked=1)["layers"].tolist()
-    [3.0, 3.0]
+    Returns:
+        A tree like `params`, with None for leaves that are no weights. Axes that are no part of a matrix, such as the
+        layers', stay.
+
+    Example:
+        >>> frobenius_norms({"layers": jnp.ones((2, 3, 3))}, stacked=1)["layers"].tolist()
+        [3.0, 3.0]
     """
     return map_tensors(frobenius_norm, params, stacked, matrix_axes)
 
@@ -37,21 +45,49 @@ def frobenius_norms(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxe
 def spectral_norms(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
     """Each matrix's largest singular value, to rounding. For every step, `track_norms` has a cheaper estimate.
 
-    >>> float(spectral_norms(jnp.diag(jnp.array([3.0, -4.0]))))
-    4.0
+    Args:
+        params: Any pytree of weights.
+        stacked: As for `frobenius_norms`.
+        matrix_axes: As for `frobenius_norms`.
+
+    Returns:
+        A tree like `params`, with None for leaves that are no weights.
+
+    Example:
+        >>> float(spectral_norms(jnp.diag(jnp.array([3.0, -4.0]))))
+        4.0
     """
     return map_tensors(spectral_norm, params, stacked, matrix_axes)
 
 
 def stable_ranks(params: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
-    """(Frobenius norm / spectral norm)² of each matrix: between 1 and its rank, and 0 for a matrix of zeros."""
+    """(Frobenius norm / spectral norm)² of each matrix: between 1 and its rank, and 0 for a matrix of zeros.
+
+    Args:
+        params: Any pytree of weights.
+        stacked: As for `frobenius_norms`.
+        matrix_axes: As for `frobenius_norms`.
+
+    Returns:
+        A tree like `params`, with None for leaves that are no weights.
+    """
     return map_tensors(
         lambda leaf: stable_rank(frobenius_norm(leaf), spectral_norm(leaf)), params, stacked, matrix_axes
     )
 
 
 def distances(params: Any, initial: Any, *, stacked: Stacked = 0, matrix_axes: MatrixAxes = None) -> Any:
-    """The Frobenius norm of each matrix's change since `initial`, a tree of the same shapes."""
+    """The Frobenius norm of each matrix's change since `initial`.
+
+    Args:
+        params: Any pytree of weights.
+        initial: The earlier weights, in a tree of the same shapes.
+        stacked: As for `frobenius_norms`.
+        matrix_axes: As for `frobenius_norms`.
+
+    Returns:
+        A tree like `params`, with None for leaves that are no weights.
+    """
     params, initial = (jax.tree.map(as_inexact, only_weights(tree)) for tree in (params, initial))
     chex.assert_trees_all_equal_shapes(params, initial)
     changes = jax.tree.map(jnp.subtract, params, initial)
@@ -61,9 +97,16 @@ def distances(params: Any, initial: Any, *, stacked: Stacked = 0, matrix_axes: M
 def power_iteration(
     matrices: Inexact[Array, "*stack rows columns"], vectors: Inexact[Array, "*stack columns"]
 ) -> tuple[Float[Array, "*stack"], Inexact[Array, "*stack columns"]]:
-    """One step towards each matrix's spectral norm: the estimates, and the vectors to start the next step from.
+    """One step of power iteration towards each matrix's spectral norm.
 
-    An estimate is |Wᵀu| for the unit vector u along Wv, so it never exceeds the norm. Start from random vectors.
+    An estimate is |Wᵀu| for the unit vector u along Wv, so it never exceeds the norm.
+
+    Args:
+        matrices: A matrix, or a stack of them.
+        vectors: One for each matrix: random at first, and then those of the last step.
+
+    Returns:
+        The estimates, and the vectors to start the next step from.
     """
     matrices, vectors = as_inexact(matrices), as_inexact(vectors)
     chex.assert_shape(vectors, (*matrices.shape[:-2], matrices.shape[-1]))

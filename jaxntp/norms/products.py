@@ -22,7 +22,18 @@ def log_layer_factors(
 ) -> Float[Array, "layers"]:
     """ln of (B² + 1)(e^C B² H x + 1) for each layer's B and C, with x = sqrt(N) m d. Lemma C.13 at G = 1.
 
-    `rows` is the number of distinct training sequences (N); with 1 this is Lemma 4.18. The four sizes are static.
+    The four sizes must be static under jit.
+
+    Args:
+        weight_norms: Each layer's largest Frobenius norm, B.
+        max_logits: Each layer's largest absolute attention logit, C.
+        heads: Attention heads in a layer, H.
+        rows: Distinct training sequences, N. With 1 this is Lemma 4.18.
+        length: Predicted tokens in a sequence, m.
+        width: The model's width, d.
+
+    Returns:
+        One log for each layer.
     """
     sizes = {"heads": heads, "rows": rows, "length": length, "width": width}
     if not all(1 <= size < math.inf for size in sizes.values()):
@@ -39,20 +50,47 @@ def log_lipschitz_product(
 ) -> Float[Array, ""]:
     """ln s_L of Theorem 4.20: the sum of `log_layer_factors`. It is the paper's formula, with no guarantee.
 
-    >>> round(float(log_lipschitz_product([25] * 8, [20] * 8, heads=8, rows=1_400_000, length=512, width=512)), 2)
-    436.07
+    Args:
+        weight_norms: Each layer's largest Frobenius norm, B.
+        max_logits: Each layer's largest absolute attention logit, C.
+        heads: Attention heads in a layer, H.
+        rows: Distinct training sequences, N.
+        length: Predicted tokens in a sequence, m.
+        width: The model's width, d.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> round(float(log_lipschitz_product([25] * 8, [20] * 8, heads=8, rows=1_400_000, length=512, width=512)), 2)
+        436.07
     """
     factors = log_layer_factors(weight_norms, max_logits, heads=heads, rows=rows, length=length, width=width)
     return jnp.atleast_1d(factors).sum(-1)
 
 
 def rho(weight_norms: PerLayer) -> Float[Array, ""]:
-    """ρ_L of Theorem 4.22: the sum over layers of B²."""
+    """ρ_L of Theorem 4.22: the sum over layers of B².
+
+    Args:
+        weight_norms: Each layer's largest Frobenius norm, B.
+
+    Returns:
+        A scalar.
+    """
     return jnp.square(jnp.atleast_1d(as_inexact(weight_norms))).sum(-1)
 
 
 def tau(weight_norms: PerLayer, log_product: Float[ArrayLike, ""]) -> Float[Array, ""]:
-    """τ = ln(1 + ρ_L s_L) of Theorem 4.22, from each layer's B and ln s_L."""
+    """τ = ln(1 + ρ_L s_L) of Theorem 4.22.
+
+    Args:
+        weight_norms: Each layer's largest Frobenius norm, B.
+        log_product: ln s_L, from `log_lipschitz_product`.
+
+    Returns:
+        A scalar.
+    """
     return jax.nn.softplus(_log(rho(weight_norms)) + log_product)
 
 
@@ -60,6 +98,14 @@ def log_spectral_product(params: Any, *, stacked: Stacked = 0, matrix_axes: Matr
     """ln of the product of all the matrices' spectral norms, vectors left out; -inf if a matrix is zero.
 
     It bounds the Lipschitz constant of a plain chain of these matrices and 1-Lipschitz activations, such as a ReLU MLP.
+
+    Args:
+        params: Any pytree of weights.
+        stacked: As for `frobenius_norms`.
+        matrix_axes: As for `frobenius_norms`.
+
+    Returns:
+        A scalar.
     """
 
     def log_norm(leaf: Tensor) -> Array:

@@ -77,15 +77,24 @@ def constrain_norms(
 ) -> optax.GradientTransformation:
     """Change each update so that every matrix ends within these norms. Put it last in a chain.
 
-    Singular values above `spectral` come down to it, and then a matrix above `frobenius` is scaled onto it. Vectors
-    are left alone, and so are leaves that are no weights, those whose update is None, and whatever `optax.masked`
-    hides. The other options are those of `frobenius_norms`.
+    Singular values above `spectral` come down to it, and then a matrix above `frobenius` is scaled onto it. Vectors are
+    left alone, and so are leaves that are no weights, those whose update is None, and whatever `optax.masked` hides.
 
-    >>> params = {"kernel": jnp.full((2, 2), 3.0)}
-    >>> optimizer = optax.chain(optax.adam(1e-3), constrain_norms(frobenius=2.0))
-    >>> updates, state = optimizer.update(params, optimizer.init(params), params)
-    >>> round(float(jnp.linalg.norm(optax.apply_updates(params, updates)["kernel"])), 4)
-    2.0
+    Args:
+        frobenius: The largest Frobenius norm of a matrix, or None for no limit.
+        spectral: The largest singular value of a matrix, or None for no limit.
+        stacked: As for `frobenius_norms`.
+        matrix_axes: As for `frobenius_norms`.
+
+    Returns:
+        An Optax transformation.
+
+    Example:
+        >>> params = {"kernel": jnp.full((2, 2), 3.0)}
+        >>> optimizer = optax.chain(optax.adam(1e-3), constrain_norms(frobenius=2.0))
+        >>> updates, state = optimizer.update(params, optimizer.init(params), params)
+        >>> round(float(jnp.linalg.norm(optax.apply_updates(params, updates)["kernel"])), 4)
+        2.0
     """
     require_cap("frobenius", frobenius)
     require_cap("spectral", spectral)

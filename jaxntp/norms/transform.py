@@ -51,14 +51,23 @@ def track_norms(
 ) -> optax.GradientTransformation:
     """Record norms of the `params` given to each `update`, that is, of the weights before that update.
 
-    Put it anywhere in a chain, and call `read_norms` on the optimizer's state. `spectral` costs two matrix-vector
-    products a matrix, and `distance` a copy of the weights. The other options are those of `frobenius_norms`.
+    Put it anywhere in a chain, and call `read_norms` on the optimizer's state.
 
-    >>> params = {"kernel": jnp.full((2, 2), 3.0)}
-    >>> optimizer = optax.chain(optax.adam(1e-3), track_norms())
-    >>> updates, state = optimizer.update(params, optimizer.init(params), params)
-    >>> float(read_norms(state)["frobenius"]["kernel"])
-    6.0
+    Args:
+        stacked: As for `frobenius_norms`.
+        matrix_axes: As for `frobenius_norms`.
+        spectral: Also estimate spectral norms and stable ranks. That costs two matrix-vector products for each matrix.
+        distance: Also record each matrix's distance from its first value. That costs a copy of the weights.
+
+    Returns:
+        An Optax transformation that leaves the updates as they are.
+
+    Example:
+        >>> params = {"kernel": jnp.full((2, 2), 3.0)}
+        >>> optimizer = optax.chain(optax.adam(1e-3), track_norms())
+        >>> updates, state = optimizer.update(params, optimizer.init(params), params)
+        >>> float(read_norms(state)["frobenius"]["kernel"])
+        6.0
     """
 
     def measure(params: Any, vectors: Any, initial: Any) -> NormsState:
@@ -89,9 +98,14 @@ def track_norms(
 
 
 def read_norms(optimizer_state: Any) -> dict[str, Any]:
-    """What `track_norms` last recorded, each entry a tree like the weights'.
+    """What `track_norms` last recorded.
 
-    The keys are `frobenius`, `spectral_estimate`, `stable_rank_estimate` and `distance`, as far as they were asked for.
+    Args:
+        optimizer_state: The state of an optimizer that has `track_norms` in its chain.
+
+    Returns:
+        A tree like the weights' under each of `frobenius`, `spectral_estimate`, `stable_rank_estimate` and `distance`,
+        as far as they were asked for.
     """
     nodes = jax.tree.leaves(optimizer_state, is_leaf=lambda node: isinstance(node, NormsState))
     found = [node for node in nodes if isinstance(node, NormsState)]
