@@ -24,10 +24,12 @@ if TYPE_CHECKING:
     from jaxntp.config import Config
     from jaxntp.errors import UserError
     from jaxntp.kernels import flash_attention, flax_attention
+    from jaxntp.model.decoder import Decoder
 
 __version__ = "0.1.0"
 __all__ = [
     "Config",
+    "Decoder",
     "Run",
     "UserError",
     "audit_causality",
@@ -68,6 +70,7 @@ _HOMES = {
     "config": ("Config",),
     "errors": ("UserError",),
     "kernels": ("flash_attention", "flax_attention"),
+    "model.decoder": ("Decoder",),
 }
 
 

@@ -21,10 +21,11 @@ from jaxntp import bounds
 from jaxntp.batch import Batch
 from jaxntp.bounds.lipschitz import AttentionNorms, Metric, spectral_norm, under_qk_norm
 from jaxntp.config import ModelConfig
+from jaxntp.model.attention import attend
 from jaxntp.model.block import Block, Context, HeadNorm, Norm, Stream
 from jaxntp.model.coverage import NotCoveredError, Proof, require_covered
-from jaxntp.model.decoder import EXACT, Params, embed, rotation_for
-from jaxntp.model.execution import Execution
+from jaxntp.model.decoder import Params, embed, rotation_for
+from jaxntp.model.execution import EXACT, Execution
 from jaxntp.model.lipschitz import Chain, chain, shift_stretch
 from jaxntp.model.weight_norms import layer_matrices
 
@@ -246,8 +247,8 @@ def apply_block(
     weights: Params, config: ModelConfig, batch: Batch, x: Stream, execution: Execution = EXACT
 ) -> tuple[Stream, Array]:
     """One layer's output and largest logit, at the positions and in the segments of `batch`."""
-    attend = functools.partial(execution.attend, segment_ids=batch["segment_ids"])
-    context = Context(batch["positions"], rotation_for(config, batch["positions"]), attend)
+    attention = functools.partial(attend, segment_ids=batch["segment_ids"], kernel=execution.attention)
+    context = Context(batch["positions"], rotation_for(config, batch["positions"]), attention)
     return Block(config).apply({"params": weights}, x, context)  # type: ignore[return-value]
 
 

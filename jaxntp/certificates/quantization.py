@@ -21,7 +21,7 @@ from jaxntp.batch import Batch
 from jaxntp.config import ModelConfig
 from jaxntp.model.decoder import Params
 from jaxntp.model.execution import Execution
-from jaxntp.model.matmul import product
+from jaxntp.model.matmul import matmul
 from jaxntp.runs.compressed import LARGEST_LEVEL, Quantized, Tensor, from_stacks, to_stacks
 from jaxntp.training.from_config import loss_and_gradient
 
@@ -124,7 +124,7 @@ class Quantizer:
         for name, tensor in latents.items():
             rounded = [_rounded_through(part) for part in tensor if part.values.size]
             dense, *factors = (values for values, _ in rounded)
-            stacks[name] = dense + product("sar,srb->sab", *factors, jnp.float32) if factors else dense  # type: ignore[call-arg]
+            stacks[name] = dense + matmul("sar,srb->sab", *factors, jnp.float32) if factors else dense  # type: ignore[call-arg]
             nats += sum(length for _, length in rounded)
         return from_stacks(stacks, self.model), self._gap(nats / self.tokens)
 

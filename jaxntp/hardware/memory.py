@@ -1,4 +1,4 @@
-"""Choose what a config leaves to the machine: the type of products, the microbatch, what is kept."""
+"""Choose what a config leaves to the machine: the type of the matmuls, the microbatch, what is kept."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from jaxntp.config.checks import require
 from jaxntp.kernels.candidates import nvidia_generation
 from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model.decoder import count_params
-from jaxntp.model.execution import PRODUCTS, TOKENS_PER_CHANNEL, Execution
+from jaxntp.model.execution import Execution
+from jaxntp.model.matmul import MATMULS
+from jaxntp.model.speedups import TOKENS_PER_FEATURE, Speedups
 
 _CPU_TOKENS = 512
 """A CPU is fastest when a pass's activations stay in its caches. A wide model takes more, to repay its weights."""
@@ -24,7 +26,7 @@ _ACCELERATOR_TOKENS = 65_536
 _ENOUGH_TOKENS = 16_384
 """In a pass. Down to here, memory is better spent on recomputing less than on more tokens."""
 _ASSUMED_MEMORY = 16 * 2**30
-_SAVED = ((RESIDUALS, PRODUCTS), (RESIDUALS,), ())
+_SAVED = ((RESIDUALS, MATMULS), (RESIDUALS,), ())
 """What `model.remat` may keep, from the fastest to the smallest."""
 _BYTES_PER_LOGIT = 8
 """Itself and its gradient."""
@@ -91,7 +93,7 @@ def choose_microbatch(config: Config, execution: Execution, memory: int | None =
     length = config.data.seq_len
 
     def most_rows(saved: tuple[str, ...]) -> int:
-        most = rows_per_pass(config.model, length, dataclasses.replace(execution, saved=saved), memory)
+        most = rows_per_pass(config.model, length, execution, memory, saved)
         return max(rows for rows in range(1, most + 1) if per_device % rows == 0)
 
     options = [most_rows(saved) for saved in _SAVED]
@@ -99,38 +101,41 @@ def choose_microbatch(config: Config, execution: Execution, memory: int | None =
     return execution.row_shards * next(rows for rows in options if rows >= enough)
 
 
-def rows_per_pass(model: ModelConfig, length: int, execution: Execution, memory: int | None = None) -> int:
-    """How many rows one device takes at once. `memory` is its bytes; by default the device is asked."""
+def rows_per_pass(
+    model: ModelConfig, length: int, execution: Execution, memory: int | None = None, saved: tuple[str, ...] = ()
+) -> int:
+    """How many sequences one device takes at once. `memory` is its bytes; by default the device is asked."""
     if memory is None and execution.platform == "cpu":
         return max(1, max(_CPU_TOKENS, 2 * model.width) // length)
-    return max(1, min(_ACCELERATOR_TOKENS, _tokens_that_fit(model, execution, memory or _device_memory())) // length)
+    tokens = _tokens_that_fit(model, execution, memory or _device_memory(), saved)
+    return max(1, min(_ACCELERATOR_TOKENS, tokens) // length)
 
 
-def fit_to_step(config: Config, execution: Execution, microbatch: int, memory: int | None = None) -> Execution:
-    """Spend the memory that a pass leaves on speed, and decide whether to unroll. A CPU's memory is left alone."""
+def choose_speedups(config: Config, execution: Execution, microbatch: int, memory: int | None = None) -> Speedups:
+    """Spend the memory that a microbatch leaves on speed, and decide whether to unroll. A CPU's is left alone."""
     assert execution.mesh is not None
     model, tokens = config.model, microbatch // execution.row_shards * config.data.seq_len
+    speedups = Speedups()
     if memory is not None or execution.platform != "cpu":
         memory = memory or min(hosts.gather(_device_memory()))
-        options = [dataclasses.replace(execution, saved=saved) for saved in _SAVED]
-        # Without `fsdp` a device has the whole head anyway.
-        smallest = dataclasses.replace(execution, saved=(), hold_head=execution.mesh.shape["fsdp"] == 1)
-        execution = next((each for each in options if tokens <= _tokens_that_fit(model, each, memory)), smallest)
-        if execution is not smallest:
-            logits = (memory - estimate_memory(model, execution, tokens)) // 4 // _BYTES_PER_LOGIT
-            logits = max(execution.logits_per_chunk, min(logits, _MOST_LOGITS))
-            execution = dataclasses.replace(execution, logits_per_chunk=logits)
-    unroll = _unrolling_pays(model, execution) if model.unroll is None else model.unroll
-    fold = execution.platform == "gpu" and tokens >= TOKENS_PER_CHANNEL * model.width
-    return dataclasses.replace(execution, unroll=unroll, fold_norms=fold)
+        saved = next((each for each in _SAVED if tokens <= _tokens_that_fit(model, execution, memory, each)), None)
+        if saved is None:  # without `fsdp` a device has the whole head anyway
+            speedups = Speedups(hold_head=execution.mesh.shape["fsdp"] == 1)
+        else:
+            spare = memory - estimate_memory(model, execution, tokens, Speedups(saved=saved))
+            logits = max(speedups.logits_per_chunk, min(spare // 4 // _BYTES_PER_LOGIT, _MOST_LOGITS))
+            speedups = Speedups(saved=saved, logits_per_chunk=logits)
+    unroll = _unrolling_pays(model, execution, speedups.saved) if model.unroll is None else model.unroll
+    fold = execution.platform == "gpu" and tokens >= TOKENS_PER_FEATURE * model.width
+    return dataclasses.replace(speedups, unroll=unroll, fold_norms=fold)
 
 
-def _unrolling_pays(model: ModelConfig, execution: Execution) -> bool:
+def _unrolling_pays(model: ModelConfig, execution: Execution, saved: tuple[str, ...]) -> bool:
     """A loop copies what it keeps for the backward pass. If that is little, it is cheap, and it bounds the memory.
 
     A CPU loses more than it gains: with no loop to hoist attention's mask out of, it builds it inside each exponential.
     """
-    keeps_much = not model.remat or PRODUCTS in execution.saved
+    keeps_much = not model.remat or MATMULS in saved
     return execution.platform == "gpu" and keeps_much and model.layers <= _MOST_UNROLLED
 
 
@@ -138,23 +143,23 @@ def _device_memory() -> int:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
 
 
-def _tokens_that_fit(model: ModelConfig, execution: Execution, memory: int) -> int:
+def _tokens_that_fit(model: ModelConfig, execution: Execution, memory: int, saved: tuple[str, ...]) -> int:
     """Activations get half of what the weights leave, since the estimate is rough."""
-    return (memory - estimate_memory(model, execution, 0)) // 2 // activation_bytes(model, execution)
+    return (memory - estimate_memory(model, execution, 0)) // 2 // activation_bytes(model, execution, saved)
 
 
-def estimate_memory(model: ModelConfig, execution: Execution, tokens: int) -> int:
+def estimate_memory(model: ModelConfig, execution: Execution, tokens: int, speedups: Speedups | None = None) -> int:
     """Roughly the most bytes that a step holds on a device that takes `tokens` tokens in a pass."""
     assert execution.mesh is not None
-    tensor = execution.tensor_shards
+    tensor, speedups = execution.tensor_shards, speedups or Speedups()
     # Weights, two moments, a gradient and its running sum.
     state = 20 * count_params(model) // (execution.mesh.shape["fsdp"] * tensor)
     head = (jnp.dtype(execution.dtype).itemsize + 4) * model.vocabulary * model.width // tensor
-    logits = _BYTES_PER_LOGIT * min(tokens * model.vocabulary // tensor, execution.logits_per_chunk)
-    return state + head * execution.hold_head + logits + tokens * activation_bytes(model, execution)
+    logits = _BYTES_PER_LOGIT * min(tokens * model.vocabulary // tensor, speedups.logits_per_chunk)
+    return state + head * speedups.hold_head + logits + tokens * activation_bytes(model, execution, speedups.saved)
 
 
-def activation_bytes(model: ModelConfig, execution: Execution) -> int:
+def activation_bytes(model: ModelConfig, execution: Execution, saved: tuple[str, ...] = ()) -> int:
     """Roughly what the backward pass keeps on a device for each token."""
     tensor, size = execution.tensor_shards, jnp.dtype(execution.dtype).itemsize
     split = 2 * model.heads * (2 * model.key_width + model.value_width) + 6 * model.hidden_width
@@ -167,10 +172,10 @@ def activation_bytes(model: ModelConfig, execution: Execution) -> int:
         return model.layers * layer
     projections = (model.heads + model.key_heads) * model.key_width + model.key_heads * model.value_width
     hidden = (2 if features.gated else 1) * model.hidden_width
-    # Only a block that normalizes last needs the result of its last product.
+    # Only a block that normalizes last needs the result of its last matmul.
     writes = (2 if features.norm_place == "post" else 1) * model.width
     kept = {
         RESIDUALS: model.heads * (size * model.value_width + 4) // tensor,
-        PRODUCTS: size * ((projections + hidden) // tensor + writes),
+        MATMULS: size * ((projections + hidden) // tensor + writes),
     }
-    return model.layers * (4 * model.width + sum(kept[name] for name in execution.saved)) + 2 * layer
+    return model.layers * (4 * model.width + sum(kept[name] for name in saved)) + 2 * layer

@@ -15,10 +15,9 @@ from jaxntp.batch import Batch
 from jaxntp.config import MeshConfig, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.model.decoder import Params, param_axes, param_shapes
-from jaxntp.model.execution import ROW_AXES
+from jaxntp.model.sharding import MESH_AXES, spec, weight_sharding
 
 _log = logging.getLogger(__name__)
-_SPLIT_BY = {"width": "fsdp", "heads": "tensor", "hidden": "tensor", "vocab": "tensor"}
 
 
 def build_mesh(config: MeshConfig, model: ModelConfig, devices: Sequence[Any] | None = None) -> Mesh:
@@ -49,21 +48,12 @@ def abstract_mesh(config: MeshConfig, model: ModelConfig, devices: int, *, one_h
         ("mlp_width", model.hidden_width, "tensor", config.tensor),
     ):
         require(size % parts == 0, f"model.{name} ({size}) is not a multiple of mesh.{axis} ({parts}). Change one.")
-    return AbstractMesh(shape, ("data", "fsdp", "tensor"), axis_types=(AxisType.Auto,) * 3)
+    return AbstractMesh(shape, MESH_AXES, axis_types=(AxisType.Auto,) * 3)
 
 
 def param_shardings(model: ModelConfig, mesh: Mesh) -> Params:
-    """A vocabulary that `tensor` does not divide, such as GPT-2's 50,257, stays whole."""
-
-    def sharding(weight: jax.ShapeDtypeStruct, names: P) -> NamedSharding:
-        axes = [_SPLIT_BY.get(name) for name in names]
-        fitting = [
-            axis if axis and size % mesh.shape[axis] == 0 else None
-            for axis, size in zip(axes, weight.shape, strict=True)
-        ]
-        return NamedSharding(mesh, P(*fitting))
-
-    return jax.tree.map(sharding, param_shapes(model), param_axes(model))
+    shapes, axes = param_shapes(model), param_axes(model)
+    return jax.tree.map(lambda weight, names: weight_sharding(weight.shape, tuple(names), mesh), shapes, axes)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -71,7 +61,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def row_sharding(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, P(ROW_AXES))
+    return NamedSharding(mesh, spec("batch"))
 
 
 def host_rows(mesh: Mesh, rows: int) -> slice:

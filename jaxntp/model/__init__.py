@@ -1,1 +1,1 @@
-"""Decoder blocks, the stack, its loss and its sampler: pure functions of a config and a dict of weights."""
+"""Our decoder, and what any other Linen module must answer to be trained and scored in its place (`interface.py`)."""

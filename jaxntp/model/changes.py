@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from jaxntp.config import ModelConfig, TrainConfig
 from jaxntp.config.checks import require
 from jaxntp.model.decoder import Params, param_axes, param_shapes
-from jaxntp.model.matmul import product
+from jaxntp.model.matmul import matmul
 
 Coefficients = Float[Array, "coefficients"]
 Directions = dict[str, tuple[Any, ...]]
@@ -74,7 +74,7 @@ class Change(NamedTuple):
             left, right = factors[name]
             stack = weight.reshape(len(weight), -1)
             scale = jnp.sqrt(jnp.square(stack).mean(1) / self._inner())[:, None, None]
-            return weight + product("lar,lrb->lab", left, right * scale, jnp.float32).reshape(weight.shape)
+            return weight + matmul("lar,lrb->lab", left, right * scale, jnp.float32).reshape(weight.shape)
 
         return base | {"layers": jax.tree.map_with_path(changed, base["layers"])}
 

@@ -1,4 +1,4 @@
-"""Next-token cross-entropy in nats, a few positions at a time, so that all the logits never exist at once."""
+"""Read a model's logits without dropout. Where it offers a fast path, only a few positions' logits exist at once."""
 
 from __future__ import annotations
 
@@ -6,67 +6,63 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxntp.batch import Batch
 from jaxntp.config import ModelConfig
-from jaxntp.model.block import Stream
-from jaxntp.model.decoder import Ids, Params, hidden_states, output_matrix, to_logits
+from jaxntp.model import interface
+from jaxntp.model.decoder import Decoder, Ids, Params
 from jaxntp.model.execution import EXACT, Execution
+from jaxntp.model.loss import cross_entropy
+from jaxntp.model.sharding import on_mesh, shard, shard_count
 
-PerToken = Float[Array, "rows length"]
 T = TypeVar("T")
 
 
 def token_losses(
-    params: Params, config: ModelConfig, batch: Batch, execution: Execution = EXACT, chunk: int | None = None
-) -> tuple[PerToken, Float[Array, "layers"]]:
-    """Each target's loss, before weighting, and each layer's largest attention logit."""
-    return map_logits(_cross_entropy, params, config, batch, execution, chunk)
+    params: Params, model: ModelConfig | nn.Module, batch: Batch, execution: Execution = EXACT, chunk: int | None = None
+) -> tuple[Float[Array, "batch length"], Any]:
+    """Each target's cross-entropy, before weighting, and the largest attention logits as `map_logits` gives them."""
+
+    def read(logits: Array, targets: Ids) -> Array:
+        return cross_entropy(logits, {**batch, "targets": targets})
+
+    return map_logits(read, params, model, batch, execution, chunk)
 
 
 def map_logits(
     read: Callable[[Array, Ids], T],
     params: Params,
-    config: ModelConfig,
+    model: ModelConfig | nn.Module,
     batch: Batch,
     execution: Execution,
     chunk: int | None = None,
-) -> tuple[T, Float[Array, "layers"]]:
-    """What `read(logits, targets)` finds at each position, and each layer's largest attention logit."""
-    hidden, max_logits = forward(params, config, batch, execution)
-    # Outside the loop, or every chunk would cast and gather the matrix again.
-    output = execution.whole_width(output_matrix(params, config).astype(execution.dtype))
-    chunks = _in_chunks((hidden, batch["targets"]), chunk or _chunk_length(config, batch, execution))
-    found = jax.lax.map(lambda part: read(_logits(part[0], output, execution), part[1]), chunks)
-    return jax.tree.map(lambda each: _joined(each, hidden.shape[1]), found), execution.over_devices(max_logits)
+) -> tuple[T, Any]:
+    """`read(logits, targets)` at each position, and each layer's largest attention logit, or None if not measured.
 
+    A config stands for our decoder with the kernel and type of `execution`. `chunk` positions are read at a time.
+    """
+    module = Decoder(model, execution.attention, execution.dtype) if isinstance(model, ModelConfig) else model
+    with on_mesh(execution.mesh):
+        if (fast := interface.fast_path(module)) is None:
+            return read(shard(interface.logits(module, params, batch), "batch"), batch["targets"]), None
+        hidden, max_logits = fast.hidden_states(params, batch)
+        head, (sequences, length) = fast.head, batch["inputs"].shape
+        matrix = head.gathered(fast.output_matrix(params))
 
-def forward(params: Params, config: ModelConfig, batch: Batch, execution: Execution) -> tuple[Stream, Array]:
-    rows = batch["inputs"], batch["positions"], batch["segment_ids"]
-    return hidden_states(params, config, *rows, execution, batch.get("seeds"))
+        def read_chunk(part: tuple[Array, Ids]) -> T:
+            return read(shard(head.logits(part[0], matrix), "batch", None, "vocab"), part[1])
 
-
-def _logits(hidden: Stream, output: Array, execution: Execution) -> Float[Array, "rows length vocab"]:
-    return execution.split_rows(to_logits(hidden, output, execution), None, "tensor")
-
-
-def _cross_entropy(logits: Float[Array, "rows length vocab"], targets: Ids) -> PerToken:
-    top = logits.max(-1, keepdims=True)
-    total = jnp.exp(logits - top).sum(-1, keepdims=True)
-    return (jnp.log(total) + (top - jnp.take_along_axis(logits, targets[..., None], -1)))[..., 0]
-
-
-def _chunk_length(config: ModelConfig, batch: Batch, execution: Execution) -> int:
-    rows, length = batch["inputs"].shape
-    chunks = math.ceil(rows / execution.row_shards * length * config.vocabulary / execution.logits_per_chunk)
-    return math.ceil(length / chunks)
+        count = math.ceil(sequences / shard_count("batch") * length * head.vocab_size / head.logits_per_chunk)
+        results = jax.lax.map(read_chunk, _in_chunks((hidden, batch["targets"]), chunk or math.ceil(length / count)))
+        return jax.tree.map(lambda each: _joined(each, length), results), fast.max_over_devices(max_logits)
 
 
 def _in_chunks(arrays: Any, chunk: int) -> Any:
-    """(rows, length, ...) to (chunks, rows, chunk, ...), padded with zeros. Rows stay on their devices."""
+    """(batch, length, ...) to (chunks, batch, chunk, ...), padded with zeros. Sequences stay on their devices."""
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % chunk)] + [(0, 0)] * (x.ndim - 2))

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxntp.config import ModelConfig
 from jaxntp.model.block import RECENT
-from jaxntp.model.decoder import Params, init_block, output_matrix, run_stack, to_logits
-from jaxntp.model.matmul import product
+from jaxntp.model.decoder import Params, init_block, output_matrix, run_stack
+from jaxntp.model.matmul import matmul
 
 
 class Cache(NamedTuple):
@@ -47,14 +47,14 @@ def extend(
         keys = jax.lax.dynamic_update_slice_in_dim(layer_cache[0], k[0], start, 0)
         values = jax.lax.dynamic_update_slice_in_dim(layer_cache[1], v[0], start, 0)
         grouped = q.reshape(len(ids), config.key_heads, -1, config.key_width)
-        scores = product("qhgd,khd->hgqk", grouped, keys, jnp.float32) / math.sqrt(config.key_width)
+        scores = matmul("qhgd,khd->hgqk", grouped, keys, jnp.float32) / math.sqrt(config.key_width)
         weights = jax.nn.softmax(scores, where=jnp.arange(len(keys)) <= positions[:, None])
-        mixed = product("hgqk,khd->qhgd", weights, values, jnp.float32)
+        mixed = matmul("hgqk,khd->qhgd", weights, values, jnp.float32)
         return mixed.reshape(1, len(ids), config.heads, -1), (keys, values)
 
     hidden, held, read = run_stack(params, config, ids[None], positions[None], attend, cache[:2], recent=cache.recent)
     cache = Cache(held[0], held[1], jax.tree.map(lambda tokens: tokens[:, :, last, None], read))
-    return to_logits(hidden[:, last, None], output_matrix(params, config))[0, 0], cache
+    return matmul("d,vd->v", hidden[0, last], output_matrix(params, config), jnp.float32), cache
 
 
 def generate(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxntp.config import ModelConfig
 from jaxntp.model.coverage import Proof, require_covered
 from jaxntp.model.decoder import Params, output_matrix
-from jaxntp.model.matmul import product
+from jaxntp.model.matmul import matmul
 
 
 class HeadMatrices(NamedTuple):
@@ -33,10 +33,10 @@ class HeadMatrices(NamedTuple):
         return self._heads_first(jnp.square(self.weights).sum(-1))
 
     def multiply(self, right: Float[Array, "layers heads outputs"]) -> Float[Array, "layers heads inputs"]:
-        return product(f"{self._axes},lho->lhi", self.weights, right, jnp.float32) * self.gain
+        return matmul(f"{self._axes},lho->lhi", self.weights, right, jnp.float32) * self.gain
 
     def multiply_transposed(self, left: Float[Array, "layers heads inputs"]) -> Float[Array, "layers heads outputs"]:
-        return product(f"lhi,{self._axes}->lho", left * self.gain, self.weights, jnp.float32)
+        return matmul(f"lhi,{self._axes}->lho", left * self.gain, self.weights, jnp.float32)
 
     @property
     def _axes(self) -> str:

@@ -18,7 +18,7 @@ from jaxntp.model.lipschitz import chain
 from jaxntp.model.weight_norms import head_matrices, squared_rows
 from jaxntp.norms.matrices import spectral_norms_of
 from jaxntp.norms.projection import clip_singular_values, shrinking
-from jaxntp.training.tracking import Metrics
+from jaxntp.training.step import Metrics
 from jaxntp.training.whole_matrices import map_whole
 
 _SQUARINGS = 4

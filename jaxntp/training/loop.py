@@ -14,8 +14,7 @@ from jaxntp import hosts
 from jaxntp.batch import Batch
 from jaxntp.config import TrainConfig
 from jaxntp.errors import UserError
-from jaxntp.training.step import TrainState
-from jaxntp.training.tracking import Metrics
+from jaxntp.training.step import Metrics, TrainState
 
 Row = dict[str, Any]
 _PROFILED_STEPS = 5

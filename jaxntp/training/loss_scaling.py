@@ -9,10 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax.training.dynamic_scale import DynamicScale
 from jaxtyping import Array, Bool, Float, Int
-
-from jaxntp.config import Config
 
 _SCALE_PER_TOKEN = 2**8
 _SMALLEST = 1.0
@@ -24,10 +23,9 @@ class LossScale(NamedTuple):
     """Since the scale last changed. After 2,000 it doubles."""
 
 
-def initial_loss_scale(config: Config) -> LossScale:
-    """The loss is a mean, so each token's gradient falls with the tokens of a batch, and the scale rises to match."""
-    tokens = config.train.batch_size * config.data.seq_len
-    return LossScale(jnp.float32(_SCALE_PER_TOKEN << (tokens - 1).bit_length()), jnp.int32(0))
+def initial_loss_scale(tokens: int) -> LossScale:
+    """The loss is a mean, so each token's gradient falls with the `tokens` of a batch. The scale rises to match."""
+    return LossScale(np.float32(_SCALE_PER_TOKEN << (tokens - 1).bit_length()), np.int32(0))  # type: ignore[arg-type]
 
 
 def next_loss_scale(state: LossScale, gradient_norm: Float[Array, ""]) -> tuple[LossScale, Bool[Array, ""]]:

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxntp.model.execution import Execution
+from jaxntp.model.interface import path_name
 from jaxntp.training.whole_matrices import Stack, map_whole
 
 _STACKED = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-
-
-def moves(names: P) -> bool:
-    """Whether Muon moves a weight with these axes."""
-    return "layers" in names and "width" in names
 
 
 def scale_by_muon(axes: Any, momentum: float, execution: Execution) -> optax.GradientTransformation:
@@ -56,6 +52,25 @@ def scale_by_muon(axes: Any, momentum: float, execution: Execution) -> optax.Gra
         return jax.tree.map_with_path(scaled, whole, averages), state
 
     return optax.GradientTransformation(averaging.init, update)
+
+
+def scale_any_by_muon(input_axes: Mapping[str, Any], momentum: float) -> optax.GradientTransformation:
+    """The same update for another model's matrices, whose first `input_axes[path]` axes are inputs. XLA shards it."""
+
+    def numbers(weights: Any) -> Any:
+        def of(path: Any, weight: Array) -> optax.contrib.MuonDimensionNumbers:
+            count = input_axes[path_name(path)]
+            return optax.contrib.MuonDimensionNumbers(range(count), range(count, weight.ndim))
+
+        return jax.tree.map_with_path(of, weights)
+
+    def scaled(path: Any, step: Array) -> Array:
+        return step * math.sqrt(max(1, step.size / math.prod(step.shape[: input_axes[path_name(path)]]) ** 2))
+
+    return optax.chain(
+        optax.contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=numbers),
+        optax.stateless(lambda steps, _: jax.tree.map_with_path(scaled, steps)),
+    )
 
 
 def _newton_schulz(stack: Stack) -> Stack:

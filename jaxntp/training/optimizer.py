@@ -1,30 +1,34 @@
-"""The built-in optimizer, and where any optimizer's state lies."""
+"""The built-in optimizers, AdamW and Muon, and their learning rate schedules."""
 
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from jaxntp.config import Config, TrainConfig
 from jaxntp.model.changes import Change, Coefficients, Directions
 from jaxntp.model.decoder import Params, param_axes
 from jaxntp.model.execution import EXACT, Execution
-from jaxntp.training.muon import moves, scale_by_muon
+from jaxntp.model.interface import param_shapes, path_name, vocab_size
+from jaxntp.norms.matrix_axes import count_row_axes
+from jaxntp.training.muon import scale_any_by_muon, scale_by_muon
 
 _WARMUP_START = 0.001
+_TABLE = re.compile(r"emb|^pos|^wpe$", re.IGNORECASE)
 
 Optimizer: TypeAlias = optax.GradientTransformation | None
 """None is the one that the config describes."""
 
 
 def learning_rate_schedule(config: TrainConfig, peak: float | None = None) -> optax.Schedule:
-    """From the number of steps already taken to the next one's rate. By default the `peak` is AdamW's."""
+    """From the number of steps already taken to the next one's learning rate. The default `peak` is AdamW's."""
     assert config.steps is not None, "the config must be resolved"
     peak, warmup, flat = peak or config.learning_rate, config.warmup_steps, config.last_flat_step
     first, last = _WARMUP_START * peak, config.final_rate_ratio * peak
@@ -43,38 +47,89 @@ class ChangeState(NamedTuple):
     inner: optax.OptState
 
 
+class Roles(NamedTuple):
+    """Trees like the weights' that say which weights get what. None decays all, and sets none apart."""
+
+    decayed: Any = None
+    embedding: Any = None
+    """True for the token embedding."""
+    muon: Any = None
+    """True for the matrices inside the layers."""
+
+
 def make_optimizer(
-    config: Config, given: Optimizer = None, execution: Execution = EXACT
+    config: Config, given: Optimizer = None, execution: Execution = EXACT, model: nn.Module | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """`given`, or the config's. Its `update` takes the loss as `value`. Its state does not depend on `execution`."""
+    """`given`, or the config's, for our decoder or the user's `model`.
+
+    Its `update` takes the loss as `value`. Its state does not depend on `execution`.
+    """
     train, change = config.train, Change.of(config.model, config.train)
     if given is None:
+        if model is None:
+            axes = param_axes(config.model)
+            roles = Roles() if change else _roles_by_axes(axes)
+            orthogonalize = scale_by_muon(axes, train.muon_momentum, execution)
+        else:
+            roles, input_axes = _roles_by_shape(model, max(config.data.seq_len, config.eval_len))
+            orthogonalize = scale_any_by_muon(input_axes, train.muon_momentum)
         clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
-        axes = None if change else param_axes(config.model)
-        given = optax.chain(clip, _muon(train, axes, execution) if train.optimizer == "muon" else _adamw(train, axes))
+        given = optax.chain(
+            clip, _muon(train, roles, orthogonalize) if train.optimizer == "muon" else _adamw(train, roles)
+        )
     optimizer = optax.with_extra_args_support(given)
     return _through(change, optimizer) if change else optimizer
 
 
-def _adamw(train: TrainConfig, axes: Params | None) -> optax.GradientTransformation:
-    """Its state is `optax.adamw`'s, as in stored runs, unless the embedding has a rate of its own."""
+def _roles_by_axes(axes: Params) -> Roles:
+    return Roles(
+        decayed=jax.tree.map(lambda names: "width" in names, axes),
+        embedding=jax.tree.map_with_path(lambda path, _: path_name(path) == "embed/tokens", axes),
+        muon=jax.tree.map(lambda names: "layers" in names and "width" in names, axes),
+    )
+
+
+def _roles_by_shape(model: nn.Module, length: int) -> tuple[Roles, dict[str, int | None]]:
+    """Also how many leading axes of each weight are its inputs: 0 for a vector, and None if that cannot be told.
+
+    Muon leaves to AdamW what it cannot tell, tables of embeddings, and any matrix as long as the vocabulary.
+    """
+    params, vocab = param_shapes(model, length), vocab_size(model, length)
+    shapes = {path_name(path): weight.shape for path, weight in jax.tree.leaves_with_path(params)}
+    input_axes = {name: count_row_axes(name, shapes) for name in shapes}
+
+    def where(test: Callable[[str], bool]) -> Params:
+        return jax.tree.map_with_path(lambda path, _: test(path_name(path)), params)
+
+    def is_table(name: str) -> bool:
+        return vocab in shapes[name] or bool(_TABLE.search(name.rpartition("/")[2]))
+
+    return Roles(
+        decayed=where(lambda name: input_axes[name] != 0),
+        embedding=where(lambda name: shapes[name][:-1] == (vocab,) and not name.endswith("kernel")),
+        muon=where(lambda name: bool(input_axes[name]) and not is_table(name)),
+    ), input_axes
+
+
+def _adamw(train: TrainConfig, roles: Roles) -> optax.GradientTransformation:
+    """Its state is `optax.adamw`'s, as in stored runs, unless the embedding has a learning rate of its own."""
     parts = [optax.scale_by_adam(train.beta1, train.beta2, train.eps)]
-    if axes and train.embedding_rate_ratio != 1:
-        embedding = jax.tree.map(lambda _: False, axes)
-        embedding["embed"]["tokens"] = True
-        parts.append(optax.masked(optax.scale(train.embedding_rate_ratio), embedding))
-    decay = optax.add_decayed_weights(train.weight_decay, jax.tree.map(lambda names: "width" in names, axes))
+    if roles.embedding and train.embedding_rate_ratio != 1:
+        parts.append(optax.masked(optax.scale(train.embedding_rate_ratio), roles.embedding))
+    decay = optax.add_decayed_weights(train.weight_decay, roles.decayed)
     return optax.chain(*parts, decay, optax.scale_by_learning_rate(learning_rate_schedule(train)))
 
 
-def _muon(train: TrainConfig, axes: Params | None, execution: Execution) -> optax.GradientTransformation:
+def _muon(
+    train: TrainConfig, roles: Roles, orthogonalize: optax.GradientTransformation
+) -> optax.GradientTransformation:
     muon = optax.chain(
-        scale_by_muon(axes, train.muon_momentum, execution),
+        orthogonalize,
         optax.add_decayed_weights(train.weight_decay),
         optax.scale_by_learning_rate(learning_rate_schedule(train, train.muon_learning_rate)),
     )
-    labels = jax.tree.map(lambda names: "muon" if moves(names) else "adamw", axes)
-    return optax.partition({"muon": muon, "adamw": _adamw(train, axes)}, labels)
+    labels = jax.tree.map(lambda moved: "muon" if moved else "adamw", roles.muon)
+    return optax.partition({"muon": muon, "adamw": _adamw(train, roles)}, labels)
 
 
 def _through(change: Change, inner: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
@@ -93,20 +148,3 @@ def _through(change: Change, inner: optax.GradientTransformationExtraArgs) -> op
         return optax.tree.zeros_like(params) | moves, state._replace(coefficients=coefficients, inner=moments)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def optimizer_shardings(state: optax.OptState, params: Params, shardings: Params) -> optax.OptState:
-    """An array that is filed under a weight's path, and ends in its shape, lies as it does. The rest is replicated."""
-    weights = [
-        (jax.tree_util.keystr(path), weight.shape, sharding)
-        for (path, weight), sharding in zip(jax.tree.leaves_with_path(params), jax.tree.leaves(shardings), strict=True)
-    ]
-
-    def place(path: Any, leaf: Any) -> NamedSharding:
-        filed_under = jax.tree_util.keystr(path)
-        for name, shape, sharding in weights:
-            if name in filed_under and leaf.shape[-len(shape) :] == shape:
-                return sharding.update(spec=P(*[None] * (leaf.ndim - len(shape)), *sharding.spec))
-        return sharding.update(spec=P())
-
-    return jax.tree.map_with_path(place, state)

@@ -1,4 +1,4 @@
-"""The norms that every step reports, of the weights that the step started from."""
+"""The paper's norms, which every step of our decoder reports, of the weights that the step started from."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from jaxntp.model.lipschitz import chain
 from jaxntp.model.weight_norms import head_matrices, head_norm, layer_matrices, layer_weight_norms, squared_rows
 from jaxntp.norms.matrices import power_step, spectral_norms_of
 from jaxntp.norms.transform import starting_vectors
+from jaxntp.training.step import Metrics
 
-Metrics = dict[str, Array]
 TrackingState = dict[str, Any]
 
 
@@ -28,9 +28,7 @@ def init_tracking(params: Params, model: ModelConfig) -> TrackingState:
 def track(
     state: TrackingState, params: Params, max_logits: Float[Array, "layers"], config: Config, rows: int
 ) -> tuple[TrackingState, Metrics]:
-    """`rows` is the number of distinct training rows (N)."""
-    if not config.train.track_norms:
-        return state, {}
+    """`rows` is the number of distinct training sequences (N)."""
     model, squares = config.model, squared_rows(params)
     weight_norms = layer_weight_norms(params, squares)
     shape = {"heads": model.heads, "rows": rows, "length": config.data.seq_len, "width": model.width}

@@ -24,7 +24,7 @@ def map_whole(
 ) -> Any:
     """`function` of each layer's matrices, with all heads together. It must commute with transposing, and take zeros.
 
-    `writes` tells from a weight's path whether the stream's width is its last axis, or else the one after the layers.
+    `writes` tells from a weight's path whether the residual stream is its last axis, or the one after the layers.
     """
 
     def width_first(path: Any, weight: Array) -> Stack:
@@ -45,10 +45,11 @@ def map_whole(
 
 def _dealt_out(function: Callable[[Stack], Stack], stack: Stack, execution: Execution) -> Stack:
     """The devices trade their parts of all matrices for the whole of a few. Matrices of zeros even out the shares."""
-    mesh = execution.spread_over
+    mesh = execution.mesh
+    if mesh is None or mesh.size == 1:
+        return function(stack)
 
     def on_device(parts: Stack) -> Stack:
-        assert mesh is not None
         count, copies = len(parts), mesh.shape["data"]
         parts = jnp.pad(parts, [(0, -count % mesh.size), (0, 0), (0, 0)])
         own = parts.reshape(copies, -1, *parts.shape[1:])[jax.lax.axis_index("data")]
@@ -60,7 +61,7 @@ def _dealt_out(function: Callable[[Stack], Stack], stack: Stack, execution: Exec
             own = jnp.concatenate(_traded(jnp.split(own, mesh.shape[name], axis), name))
         return (jax.lax.all_gather(own, "data", tiled=True) if copies > 1 else own)[:count]
 
-    return execution.on_each_device(on_device if mesh else function, _AS_STORED, _AS_STORED)(stack)
+    return jax.shard_map(on_device, mesh=mesh, in_specs=_AS_STORED, out_specs=_AS_STORED, check_vma=False)(stack)
 
 
 def _traded(pieces: list[Array], name: str) -> list[Array]:

@@ -8,7 +8,7 @@ from jaxntp import flash_attention
 
 @pytest.fixture
 def attention_is(monkeypatch):
-    return lambda faulty: monkeypatch.setattr("jaxntp.model.execution.flash_attention", faulty)
+    return lambda faulty: monkeypatch.setattr("jaxntp.model.attention.flash_attention", faulty)
 
 
 def test_a_trained_run_is_causal_bit_for_bit(command, tiny_run):

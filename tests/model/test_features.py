@@ -14,7 +14,7 @@ from jaxntp.errors import UserError
 from jaxntp.model import decoder, sampling
 from jaxntp.model.cost import attention_flops_per_token, flops_per_token
 from jaxntp.model.execution import Execution
-from jaxntp.model.inference import forward
+from jaxntp.model.speedups import Speedups
 from jaxntp.model.weight_norms import head_norm, layer_weight_norms
 
 SHAPE = {"layers": 2, "heads": 2, "kv_heads": 1, "width": 8, "vocab_size": 13, "mlp_width": 12}
@@ -113,8 +113,9 @@ def test_logits_are_numpys_with_folded_norms_and_from_the_cache(features, random
     params = random_params(model)
     params["embed"]["tokens"][::2] *= 5 if model.features.cap_embedding else 1
     expected = numpy_logits(params, vars(BLOCKS[model.block]) | features)
-    for execution in (Execution("reference"), Execution("reference", fold_norms=True)):
-        np.testing.assert_allclose(logits_of(params, model, IDS[None], execution)[0], expected, atol=1e-5)
+    for fold in (False, True):
+        module = decoder.Decoder(model, "reference", speedups=Speedups(fold_norms=fold))
+        np.testing.assert_allclose(jax.jit(module.apply)({"params": params}, IDS[None])[0], expected, atol=1e-5)
     cache = sampling.empty_cache(model, len(IDS))
     for position in range(len(IDS)):
         logits, cache = sampling.extend(params, model, cache, IDS[position, None], position, 0)
@@ -132,7 +133,7 @@ def test_the_cache_keeps_the_last_token_of_a_padded_prompt_for_the_shifts(random
 def test_no_shift_reaches_into_the_document_before(random_params, random_batch):
     model, batch = ModelConfig("modern", **SHAPE), random_batch([[3, 7]], 12, 13)
     params, batch["inputs"][0, 3:10] = random_params(model), IDS
-    hidden, _ = jax.jit(forward, static_argnums=(1, 3))(params, model, batch, Execution("reference"))
+    hidden, _ = jax.jit(decoder.Decoder(model, "reference").fast_path().hidden_states)(params, batch)
     expected = numpy_logits(params, vars(BLOCKS["modern"]))
     np.testing.assert_allclose(hidden[0, 3:10] @ params["head"]["output"].T, expected, atol=1e-5)
 

@@ -10,15 +10,18 @@ from scipy import special
 
 from jaxntp.config import MeshConfig, ModelConfig
 from jaxntp.hardware.mesh import build_mesh
-from jaxntp.model import decoder
+from jaxntp.model import decoder, sharding
 from jaxntp.model.execution import Execution
-from jaxntp.model.head_gradient import add_rows, close_head, open_head
+from jaxntp.model.chunked_head import ChunkedHead
+from jaxntp.model.loss import cross_entropy
+from jaxntp.model.speedups import Speedups
 from jaxntp.model.inference import token_losses
-from jaxntp.training.from_config import loss_and_gradient
+from jaxntp.training.gradients import loss_and_gradient
 
 
-class AsOnGpu(Execution):
-    platform = "gpu"
+def gradient_in_chunks(params, batch, model, logits, microbatch):
+    module = decoder.Decoder(model, speedups=Speedups(logits_per_chunk=logits))
+    return loss_and_gradient(module, cross_entropy, params, batch, microbatch=microbatch)
 
 
 def test_chunked_loss_and_gradient_equal_optax_on_dense_logits_with_an_uneven_last_chunk(random_params, random_batch):
@@ -32,7 +35,7 @@ def test_chunked_loss_and_gradient_equal_optax_on_dense_logits_with_an_uneven_la
         return losses.sum() / batch["weights"].sum(), losses
 
     def chunked(params):
-        loss, _, gradient = loss_and_gradient(params, batch, model, Execution(logits_per_chunk=2000), 2)
+        loss, _, gradient = gradient_in_chunks(params, batch, model, 2000, 2)
         return (loss, token_losses(params, model, batch, chunk=5)[0] * batch["weights"]), gradient
 
     expected = jax.jit(jax.value_and_grad(dense, has_aux=True))(params)
@@ -40,33 +43,34 @@ def test_chunked_loss_and_gradient_equal_optax_on_dense_logits_with_an_uneven_la
 
 
 @pytest.mark.parametrize(
-    ("kind", "layout", "vocabulary"),
+    ("platform", "hold", "layout", "vocabulary"),
     [
-        (Execution, (1, 1, 1), 131),
-        (AsOnGpu, (1, 1, 1), 131),
-        (Execution, (1, 2, 2), 259),
-        (AsOnGpu, (2, 1, 2), 256),
-        (functools.partial(Execution, hold_head=False), (2, 2, 1), 131),
-        (AsOnGpu, (1, 1, 4), 5),  # the last device has padding alone
+        ("cpu", True, (1, 1, 1), 131),
+        ("gpu", True, (1, 1, 1), 131),
+        ("cpu", True, (1, 2, 2), 259),
+        ("gpu", True, (2, 1, 2), 256),
+        ("cpu", False, (2, 2, 1), 131),
+        ("gpu", True, (1, 1, 4), 5),  # the last device has padding alone
     ],
 )
-def test_the_head_gives_numpys_loss_and_gradients_when_every_logit_is_far_below_the_paddings(kind, layout, vocabulary):
+def test_the_head_gives_numpys_loss_and_gradients_when_every_logit_is_far_below_the_paddings(platform, hold, layout, vocabulary, monkeypatch):
+    monkeypatch.setattr(sharding, "platform", lambda: platform)
     rng = np.random.default_rng(0)
     # Eighths, so that float32 has the logits exactly.
     hidden, matrix = (rng.integers(-16, 17, shape) / 8 for shape in [(2, 4, 7, 8), (vocabulary, 8)])
     hidden[..., 0], matrix[:, 0] = 10, -10
     targets, weights = rng.integers(vocabulary, size=(2, 4, 7)), rng.random((2, 4, 7))
     targets[0, 0, :2] = 0, vocabulary - 1
-    execution = kind(mesh=build_mesh(MeshConfig(*layout), ModelConfig()), logits_per_chunk=1000)
+    mesh, head = build_mesh(MeshConfig(*layout), ModelConfig()), ChunkedHead(vocabulary, jnp.float32, 1000, hold)
 
     @jax.jit
     def two_microbatches(matrix, hidden):
-        (head, sums), by_hidden = open_head(matrix, execution), []
-        for index in range(2):
-            rows = {"targets": targets[index], "weights": jnp.float32(weights[index])}
-            sums, gradient = add_rows(head, sums, hidden[index], rows, vocabulary, execution)
-            by_hidden.append(gradient)
-        return *close_head(sums, vocabulary, execution), jnp.stack(by_hidden)
+        with sharding.on_mesh(mesh):
+            (opened, sums), by_hidden = head.open(matrix), []
+            for index in range(2):
+                sums, gradient = head.add(opened, sums, hidden[index], targets[index], jnp.float32(weights[index]))
+                by_hidden.append(gradient)
+            return *head.close(sums), jnp.stack(by_hidden)
 
     log_probabilities, chosen = special.log_softmax(hidden @ matrix.T, -1), np.eye(vocabulary)[targets]
     by_logits = (np.exp(log_probabilities) - chosen) * weights[..., None]
@@ -81,8 +85,8 @@ def test_chunks_cut_the_compiled_scratch_memory(random_batch):
     batch = random_batch([[256]] * 4, 256, 8192)
 
     def scratch(logits):
-        gradient = jax.jit(loss_and_gradient, static_argnums=(2, 3, 4))
-        lowered = gradient.lower(decoder.param_shapes(model), batch, model, Execution(logits_per_chunk=logits), 4)
+        gradient = jax.jit(gradient_in_chunks, static_argnums=(2, 3, 4))
+        lowered = gradient.lower(decoder.param_shapes(model), batch, model, logits, 4)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     all_logits = 4 * 256 * 8192

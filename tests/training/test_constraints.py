@@ -79,7 +79,7 @@ def test_the_logit_cap_brings_each_head_above_it_onto_it(model, random_params):
 
     @jax.jit
     def largest(params):
-        return decoder.hidden_states(params, model, ids, execution=Execution("reference", per_head=True))[1]
+        return decoder.Decoder(model, "reference", max_logit_per_head=True).hidden_states(params, ids)[1]
 
     before = largest(params)
     cap = float(np.median(before))

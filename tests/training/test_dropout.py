@@ -27,7 +27,7 @@ def test_the_embedding_and_each_sublayer_lose_their_own_quarter_and_the_rest_is_
     params["layers"]["attention"]["output_bias"][:] = [[2], [8]]
     params["layers"]["mlp"]["down_bias"][:] = [[4], [16]]
     ids, seeds = np.zeros((32, 64), int), jax.random.key_data(jax.random.split(jax.random.key(0), 32))
-    hidden, _ = jax.jit(lambda: decoder.hidden_states(params, model, ids, seeds=seeds))()
+    hidden, _ = jax.jit(lambda: decoder.Decoder(model).hidden_states(params, ids, seeds=seeds))()
     kept = np.asarray(hidden) * 1e6 * 0.75
     np.testing.assert_allclose(kept, kept.round(), atol=1e-3)
     ones = np.array([number.bit_count() for number in range(32)])

@@ -11,7 +11,14 @@ from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConf
 from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import build_mesh, place_batch
 from jaxntp.kernels.forward_backward import RESIDUALS
-from jaxntp.model.execution import PRODUCTS, Execution
+from jaxntp.kernels import flash_attention
+from jaxntp.model.decoder import Decoder
+from jaxntp.model.execution import Execution
+from jaxntp.model.loss import cross_entropy
+from jaxntp.model.matmul import MATMULS, linear
+from jaxntp.model.sharding import on_mesh, shard
+from jaxntp.model.speedups import Speedups
+from jaxntp.training import gradients
 from jaxntp.training.from_config import abstract_state, init_state, loss_and_gradient, make_step
 from jaxntp.training.optimizer import learning_rate_schedule
 from tests.training.collectives import collectives
@@ -90,7 +97,7 @@ def test_each_device_holds_a_quarter_of_every_layer_matrix_and_of_its_moments(la
     ("shape", "saved"),
     [
         ({"block": "gpt2"}, ()),
-        ({"block": "llama", "remat": True}, (RESIDUALS, PRODUCTS)),
+        ({"block": "llama", "remat": True}, (RESIDUALS, MATMULS)),
         pytest.param({"block": "gpt2", "qkv_bias": False, "remat": True}, (RESIDUALS,), marks=pytest.mark.slow),
         pytest.param({"block": "llama", "qkv_bias": True, "kv_heads": 2}, (), marks=pytest.mark.slow),
         pytest.param({"block": "paper", "remat": True}, (), marks=pytest.mark.slow),
@@ -100,15 +107,20 @@ def test_each_device_holds_a_quarter_of_every_layer_matrix_and_of_its_moments(la
 def test_unrolling_folding_the_norms_and_saving_change_no_gradient(shape, saved, random_params, random_batch):
     model = dataclasses.replace(MODEL, **shape).resolved(16)
     params, batch = random_params(model), random_batch(SEGMENTS, 16, 64)
-    tuned = gradient_of(params, batch, model, Execution(unroll=True, fold_norms=True, saved=saved), 8)
+    module = Decoder(model, speedups=Speedups(unroll=True, fold_norms=True, saved=saved))
+    tuned = jax.jit(gradients.loss_and_gradient, static_argnums=(0, 1))(module, cross_entropy, params, batch)
     plain = gradient_of(params, batch, dataclasses.replace(model, remat=False), Execution(), 8)
     chex.assert_trees_all_close(tuned, plain, rtol=1e-5, atol=1e-6)
 
 
 def test_devices_sum_a_matrixs_gradient_in_float32_when_the_products_are_bfloat16():
-    execution = Execution(dtype=jnp.bfloat16, mesh=build_mesh(MeshConfig(1, 4, 1), MODEL))
     x, upstream = np.random.default_rng(0).integers(-100, 100, (2, 4, 16, 32)).astype(np.float32)
-    gradient = jax.jit(jax.grad(lambda matrix: (execution.linear(execution.split_rows(x), matrix) * upstream).sum()))
+
+    @jax.jit
+    def gradient(matrix):
+        with on_mesh(build_mesh(MeshConfig(1, 4, 1), MODEL)):
+            return jax.grad(lambda matrix: (linear(shard(x, "batch"), matrix, jnp.bfloat16) * upstream).sum())(matrix)
+
     np.testing.assert_array_equal(gradient(jnp.ones((32, 32))), np.einsum("rla,rlb->ab", x, upstream))
 
 
@@ -116,7 +128,7 @@ def test_devices_sum_a_matrixs_gradient_in_float32_when_the_products_are_bfloat1
 def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_the_microbatches(random_batch):
     model = dataclasses.replace(MODEL, vocab_size=256, tie_embeddings=False)
     config, mesh = dataclasses.replace(CONFIG, model=model), build_mesh(MeshConfig(1, 4, 1), model)
-    step = make_step(config, Execution("reference", mesh=mesh, logits_per_chunk=1024), microbatch=4, rows=100)
+    step = make_step(config, Execution("reference", mesh=mesh), microbatch=4, rows=100, speedups=Speedups(logits_per_chunk=1024))
     program = step.lower(abstract_state(config, mesh), random_batch(SEGMENTS, 16, 256)).compile()
     sent = collectives(program.as_text())
     head = 256 * 32 * 4
@@ -125,15 +137,13 @@ def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_
 
 
 @pytest.mark.slow
-def test_an_untracked_step_takes_the_same_steps_and_never_reads_the_largest_logit(three_steps, random_batch):
-    class Unmeasured(Execution):
-        def attend(self, q, k, v, *, segment_ids):
-            return super().attend(q, k, v, segment_ids=segment_ids)[0], jnp.nan
-
+def test_an_untracked_step_takes_the_same_steps_and_never_reads_the_largest_logit(three_steps, random_batch, monkeypatch):
+    tracked_steps = three_steps()[0]
+    monkeypatch.setattr("jaxntp.model.attention.flash_attention", lambda *a, **options: (flash_attention(*a, **options)[0], jnp.nan))
     config = dataclasses.replace(CONFIG, train=dataclasses.replace(CONFIG.train, track_norms=False))
     mesh = build_mesh(MeshConfig(1), MODEL)
-    step, state = make_step(config, Unmeasured(mesh=mesh), microbatch=8, rows=100), init_state(config, mesh)
-    for seed, tracked in enumerate(three_steps()[0]):
+    step, state = make_step(config, Execution(mesh=mesh), microbatch=8, rows=100), init_state(config, mesh)
+    for seed, tracked in enumerate(tracked_steps):
         state, metrics = step(state, random_batch(SEGMENTS, 16, 64, seed))
         expected = {name: value for name, value in tracked.items() if name.startswith("train/")}
         chex.assert_trees_all_close(metrics, expected, rtol=1e-6)
@@ -183,16 +193,15 @@ def test_the_papers_embedding_stays_frozen_and_24_layers_stay_finite(random_batc
 
 
 @pytest.mark.slow
-def test_on_uniform_noise_the_test_loss_stays_at_ln_vocabulary_unless_attention_leaks():
+def test_on_uniform_noise_the_test_loss_stays_at_ln_vocabulary_unless_attention_leaks(monkeypatch):
     def noise(rows, seed):
         ids = np.random.default_rng(seed).integers(8, size=(rows, 9), dtype=np.int32)
         ones = np.ones((rows, 8), np.int32)
         batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:], "positions": ones.cumsum(1, np.int32) - 1}
         return batch | {"segment_ids": ones, "weights": np.float32(ones)}
 
-    class Leaky(Execution):
-        def attend(self, q, k, v, *, segment_ids):
-            return super().attend(q[:, ::-1], k[:, ::-1], v[:, ::-1], segment_ids=segment_ids)
+    def leaky(q, k, v, segment_ids, **options):
+        return flash_attention(q[:, ::-1], k[:, ::-1], v[:, ::-1], segment_ids, **options)
 
     model = ModelConfig(layers=1, heads=1, width=16, vocab_size=8, mlp_width=16)
     config = Config(model, DataConfig(seq_len=8), TrainConfig(steps=250, learning_rate=0.01))
@@ -205,7 +214,8 @@ def test_on_uniform_noise_the_test_loss_stays_at_ln_vocabulary_unless_attention_
         return step(state, noise(512, 10**6))[1]["train/loss"]
 
     assert test_loss(Execution("reference", mesh=mesh)) == pytest.approx(np.log(8), abs=0.01)
-    assert test_loss(Leaky("reference", mesh=mesh)) < np.log(8) - 0.1
+    monkeypatch.setattr("jaxntp.model.attention.flash_attention", leaky)
+    assert test_loss(Execution("reference", mesh=mesh)) < np.log(8) - 0.1
 
 
 @pytest.mark.parametrize(

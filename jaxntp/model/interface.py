@@ -1,0 +1,133 @@
+"""What training and scoring ask of a model. Any Linen module serves that answers
+
+    module.apply({"params": params}, ids, segment_ids, positions) -> logits (batch, length, vocab)
+
+Only a train step gives it a "dropout" rng, so `self.has_rng("dropout")` tells it that it is being trained.
+It may also have `frozen_weights`, paths such as "embed/tokens" that no step moves, and a method `fast_path`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from jaxntp.batch import Batch
+from jaxntp.model.chunked_head import ChunkedHead
+from jaxntp.model.sharding import weight_sharding
+
+Params = dict[str, Any]
+Logits = Float[Array, "batch length vocab"]
+
+
+class FastPath(NamedTuple):
+    """What a model whose logits are `hidden @ matrix.T` may offer, so that they never all exist at once."""
+
+    hidden_states: Callable[[Params, Batch], tuple[Array, Array]]
+    """The input of the output matrix, and the largest attention logits that each device saw."""
+    max_over_devices: Callable[[Array], Array]
+    head_path: tuple[str, str]
+    """Where the output matrix, of shape (vocab, width), is among the weights."""
+    head: ChunkedHead
+    init_boxed: Callable[[Array, int], Params]
+    """The weights from a key and a length, with the names of their axes and without tracing a forward pass."""
+
+    def output_matrix(self, params: Params) -> Float[Array, "vocab width"]:
+        return params[self.head_path[0]][self.head_path[1]]
+
+
+def fast_path(model: nn.Module) -> FastPath | None:
+    """None too for a subclass that overrides `__call__`, since the path that it inherits would skip its change."""
+    owner = next(each for each in type(model).__mro__ if {"fast_path", "__call__"} & vars(each).keys())
+    return model.fast_path() if "fast_path" in vars(owner) else None
+
+
+def logits(model: nn.Module, params: Params, batch: Batch) -> Logits:
+    """In float32. If the batch has `seeds`, each sequence gets its own dropout rng, whatever microbatch it is in."""
+
+    def apply(inputs: tuple[Array, ...], seed: Array | None = None) -> Any:
+        rngs = {} if seed is None else {"dropout": jax.random.wrap_key_data(seed)}
+        return model.apply({"params": params}, *inputs, rngs=rngs)
+
+    def apply_to_one(sequence: tuple[Array, ...], seed: Array) -> Array:
+        return apply(tuple(x[None] for x in sequence), seed)[0]
+
+    inputs = batch["inputs"], batch["segment_ids"], batch["positions"]
+    if "seeds" not in batch:
+        return apply(inputs).astype(jnp.float32)
+    key = jax.random.wrap_key_data(batch["seeds"][0])
+    traced = jax.make_jaxpr(lambda key: model.apply({"params": params}, *inputs, rngs={"dropout": key}))(key).jaxpr
+    if any(operand is traced.invars[0] for equation in traced.eqns for operand in equation.invars):
+        return jax.vmap(apply_to_one)(inputs, batch["seeds"]).astype(jnp.float32)
+    return apply(inputs, batch["seeds"][0]).astype(jnp.float32)  # it draws nothing, so it may see the whole batch
+
+
+def init_params(model: nn.Module, key: Array, length: int) -> Params:
+    """The weights as plain arrays. A model may size a table of positions by `length`."""
+    return _unboxed(_init_boxed(model, key, length))
+
+
+def param_shapes(model: nn.Module, length: int) -> Params:
+    """The weights' tree with a `ShapeDtypeStruct` for each array."""
+    return jax.eval_shape(lambda: init_params(model, jax.random.key(0), length))
+
+
+def sharded_shapes(model: nn.Module, mesh: Mesh, length: int) -> Params:
+    """`param_shapes` with each weight's sharding, by the model's own partitioning metadata where it has any."""
+
+    def sharded(box: Any) -> jax.ShapeDtypeStruct:
+        weight = _unboxed(box)
+        sharding = weight_sharding(weight.shape, getattr(box, "names", ()), mesh)
+        return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
+
+    boxed = jax.eval_shape(lambda: _init_boxed(model, jax.random.key(0), length))
+    return jax.tree.map(sharded, boxed, is_leaf=_is_box)
+
+
+def param_shardings(model: nn.Module, mesh: Mesh, length: int) -> Params:
+    return jax.tree.map(lambda weight: weight.sharding, sharded_shapes(model, mesh, length))
+
+
+def vocab_size(model: nn.Module, length: int) -> int:
+    """The number of logits at each position."""
+    return _trace(model, length).out_avals[0].shape[-1]
+
+
+def computes_in_float16(model: nn.Module, length: int) -> bool:
+    return ":f16[" in str(_trace(model, length))
+
+
+def _trace(model: nn.Module, length: int) -> Any:
+    forward = jax.make_jaxpr(lambda params: model.apply({"params": params}, *_one_sequence(length)))
+    return forward(param_shapes(model, length))
+
+
+def _init_boxed(model: nn.Module, key: Array, length: int) -> Params:
+    if (fast := fast_path(model)) is not None:
+        return fast.init_boxed(key, length)
+    return dict(model.init({"params": key, "dropout": jax.random.fold_in(key, 1)}, *_one_sequence(length))["params"])
+
+
+def _one_sequence(length: int) -> tuple[Array, Array, Array]:
+    """Its ids, segment ids and positions."""
+    ones = jnp.ones((1, length), jnp.int32)
+    return 0 * ones, ones, ones.cumsum(1) - 1
+
+
+def _is_box(node: Any) -> bool:
+    return isinstance(node, nn.meta.AxisMetadata)
+
+
+def _unboxed(tree: Any) -> Any:
+    """Not `nn.unbox`, which would also constrain the sharding by names that our mesh may not have."""
+    return jax.tree.map(lambda node: jax.tree.leaves(node)[0], tree, is_leaf=_is_box)
+
+
+def path_name(path: Any) -> str:
+    """Such as `layers/mlp/up`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
