@@ -75,7 +75,7 @@ def test_a_foreign_model_and_loss_take_the_step_that_plain_jax_takes(layout, mic
     before = jax.tree.map(np.array, state.params)
     state, metrics = make_step(model, with_z_loss, optimizer, state, microbatch=microbatch)(state, batch)
     loss, gradient = jax.jit(jax.value_and_grad(lambda params: mean_by_optax(model, params, batch)))(before)
-    assert metrics["train/loss"] == pytest.approx(loss, rel=1e-6)
+    assert metrics["train/loss"] == pytest.approx(float(loss), rel=1e-6)
     chex.assert_trees_all_close(jax.device_get(state.params), optax.tree.sub(before, gradient), atol=1e-6)
     assert metrics["norms/frobenius/up/kernel"] == pytest.approx(np.linalg.norm(before["up"]["kernel"]), rel=1e-6)
 
