@@ -4,105 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import typing
+import types
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from jaxntp.config.checks import require, require_positive, require_whole
+from jaxntp.config.checks import POSITIVE, Range, check_fields, require
+from jaxntp.config.features import ALL_PROOFS, Proof, feature, features_of
 
 DEFAULT_VOCAB_SIZE = 1024
-_LARGEST_SIZE = 2**30
-"""Indices are 32 bits wide."""
-HOW_IT_RUNS = (
-    *("attention", "dtype", "remat", "unroll"),
-    *("train_embeddings", "dropout", "embedding_std", "init_variance", "zero_init"),
-)
-"""The keys that are no part of the architecture."""
-
-NormKind = Literal["rms", "layer", "none"]
-NormPlace = Literal["pre", "post"]
-Activation = Literal["swiglu", "gelu", "gelu_exact", "relu"]
-Positions = Literal["rotary", "learned", "sinusoidal"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Features:
-    """All that a block's name decides. Each is also a key of `ModelConfig`, which says what it means.
-
-    A feature's default must be what the code did before it had that feature: stored runs and proofs rely on it.
-    """
-
-    norm: NormKind = "rms"
-    norm_place: NormPlace = "pre"
-    norm_gain: bool = True
-    norm_bias: bool = False
-    activation: Activation = "swiglu"
-    positions: Positions = "rotary"
-    full_values: bool = False
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    tie_embeddings: bool = True
-    train_embeddings: bool = True
-    embedding_std: float = 0.02
-    init_variance: float = 1 / 3  # the customary 0.02 squared, near width 768
-    zero_init: bool = False
-    qk_norm: bool = False
-    key_shift: bool = False
-    mlp_shift: bool = False
-    convex_residual: bool = False
-    cap_embedding: bool = False
-    soft_logits: bool = False
-    position_logits: bool = False
-    parallel_residual: bool = False
-
-    @property
-    def gated(self) -> bool:
-        return self.activation == "swiglu"
-
-
-BLOCKS = {
-    "paper": Features(
-        norm="layer",
-        norm_place="post",
-        norm_gain=False,
-        activation="relu",
-        positions="sinusoidal",
-        full_values=True,
-        tie_embeddings=False,
-        train_embeddings=False,
-        embedding_std=1.0,  # rows of norm about sqrt(d), like the output of its LayerNorm
-    ),
-    "llama": Features(),
-    "gpt2": Features(
-        norm="layer",
-        norm_bias=True,
-        activation="gelu",
-        positions="learned",
-        qkv_bias=True,
-        output_bias=True,
-        mlp_bias=True,
-    ),
-    "modern": Features(tie_embeddings=False, zero_init=True, qk_norm=True, key_shift=True, mlp_shift=True),
-    "lipschitz": Features(
-        norm="none",
-        norm_gain=False,
-        activation="relu",
-        tie_embeddings=False,
-        embedding_std=1.0,
-        init_variance=1.0,
-        convex_residual=True,
-        cap_embedding=True,
-        soft_logits=True,
-        position_logits=True,
-    ),
-}
-"""A released row never changes, because configs and compressed weights record only how a model differs from it."""
-_CHOICES = {"block": tuple(BLOCKS)} | {
-    key: typing.get_args(hint)
-    for key, hint in typing.get_type_hints(Features).items()
-    if typing.get_origin(hint) is Literal
-}
+_Size = Annotated[int, Range(at_least=1, at_most=2**30)]  # indices are 32 bits wide
+_Positive = Annotated[float, POSITIVE]
 
 
 def spelled(settings: Mapping[str, Any]) -> list[str]:
@@ -114,31 +25,33 @@ def spelled(settings: Mapping[str, Any]) -> list[str]:
 class ModelConfig:
     block: Literal["paper", "llama", "gpt2", "modern", "lipschitz"] = "llama"
     """The row of the table of blocks that gives each unset feature. `paper` is the block of Li et al.'s theorems."""
-    layers: int = 2
+    layers: _Size = 2
     """Blocks in the stack (L)."""
-    heads: int = 4
+    heads: _Size = 4
     """Query heads (H)."""
-    width: int = 64
+    width: _Size = 64
     """Width of the residual stream (d)."""
-    vocab_size: int | None = None
+    vocab_size: _Size | None = None
     """Rows of the embedding. Unset: the given tokenizer's size, or 1,024 when one is trained."""
-    kv_heads: int | None = None
+    kv_heads: _Size | None = None
     """Key and value heads; fewer than `heads` gives grouped-query attention. Unset: `heads`."""
-    head_dim: int | None = None
+    head_dim: _Size | None = None
     """Width of a query or key head. Unset: `width / heads`."""
-    mlp_width: int | None = None
+    mlp_width: _Size | None = None
     """Hidden width of the feed-forward layer. Unset: 8d/3 rounded up to a multiple of 64 if it is gated, else 4d."""
-    tie_embeddings: bool | None = None
+    tie_embeddings: bool | None = feature(True, ALL_PROOFS, weights="head/output")
     """Use the token embedding as the output head. Unset: the block's."""
-    train_embeddings: bool | None = None
+    train_embeddings: bool | None = feature(True, architecture=False)
     """Train the token embedding. Unset: the block's."""
-    qkv_bias: bool | None = None
+    qkv_bias: bool | None = feature(
+        False, ALL_PROOFS, weights="attention/query_bias attention/key_bias attention/value_bias"
+    )
     """Biases on queries, keys and values. Unset: the block's."""
-    max_positions: int | None = None
-    """The most tokens read at once. Unset: no limit, but learned positions end at the run's longest row."""
-    rope_base: float = 1e6
+    max_positions: _Size | None = None
+    """The most tokens read at once. Unset: no limit, but learned positions end at the run's longest sequence."""
+    rope_base: _Positive = 1e6
     """Base of rotary positions."""
-    norm_eps: float = 1e-5
+    norm_eps: _Positive = 1e-5
     """Added to the variance in every normalization."""
     attention: Literal["auto", "reference", "blocked", "pallas", "mosaic", "cudnn", "splash"] = "auto"
     """The attention implementation. `auto` checks and times the candidates on the device, and takes the fastest.
@@ -152,72 +65,74 @@ class ModelConfig:
     float16 trains with dynamic loss scaling. An unfinished run may be resumed in another type.
     """
     remat: bool = False
-    """Recompute each block in the backward pass. Where memory allows, attention and the products are still kept."""
+    """Recompute each block in the backward pass. Where memory allows, attention and the matmuls are still kept."""
     unroll: bool | None = None
     """Compile the train step's layers one by one, not as a loop: slower to start, faster to run. Unset: if it pays."""
-    norm: NormKind | None = None
+    norm: Literal["rms", "layer", "none"] | None = feature("rms", proved_values="rms layer none")
     """RMSNorm; LayerNorm, which also subtracts the mean; or none. Unset: the block's."""
-    norm_place: NormPlace | None = None
+    norm_place: Literal["pre", "post"] | None = feature("pre", proved_values="pre post")
     """Normalize what each sublayer and the head read, or each residual sum. Unset: the block's."""
-    norm_gain: bool | None = None
-    """A gain for each channel in every normalization. Unset: the block's."""
-    norm_bias: bool | None = None
+    norm_gain: bool | None = feature(
+        True,
+        ALL_PROOFS,
+        weights="head/norm/gain attention_norm/gain mlp_norm/gain attention_post_norm/gain mlp_post_norm/gain",
+    )
+    """A gain for each feature in every normalization. Unset: the block's."""
+    norm_bias: bool | None = feature(
+        False,
+        ALL_PROOFS,
+        weights="head/norm/bias attention_norm/bias mlp_norm/bias attention_post_norm/bias mlp_post_norm/bias",
+    )
     """A bias in every normalization. Unset: the block's."""
-    activation: Activation | None = None
+    activation: Literal["swiglu", "gelu", "gelu_exact", "relu"] | None = feature(
+        "swiglu", Proof.NORMS | Proof.COMPRESSION, proved_values="swiglu gelu gelu_exact relu"
+    )
     """Of the feed-forward layer. `swiglu` is gated, and `gelu` is the tanh form. Unset: the block's."""
-    positions: Positions | None = None
+    positions: Literal["rotary", "learned", "sinusoidal"] | None = feature(
+        "rotary", Proof.NORMS | Proof.COMPRESSION, proved_values="rotary learned sinusoidal"
+    )
     """Turn queries and keys (RoPE), or add a trained or a fixed table to the embedding. Unset: the block's."""
-    full_values: bool | None = None
+    full_values: bool | None = feature(False, ALL_PROOFS)
     """Give each head d x d value and output matrices, as Li et al. do. Unset: the block's."""
-    output_bias: bool | None = None
+    output_bias: bool | None = feature(False, ALL_PROOFS, weights="attention/output_bias")
     """A bias on attention's output. Unset: the block's."""
-    mlp_bias: bool | None = None
+    mlp_bias: bool | None = feature(False, ALL_PROOFS, weights="mlp/gate_bias mlp/up_bias mlp/down_bias")
     """A bias on each matrix of the feed-forward layer. Unset: the block's."""
-    embedding_std: float | None = None
+    embedding_std: _Positive | None = feature(0.02, architecture=False)
     """Standard deviation of the token embedding and of learned positions at the start. Unset: the block's."""
-    init_variance: float | None = None
+    init_variance: _Positive | None = feature(1 / 3, architecture=False)  # about 0.02 squared at width 768
     """A matrix starts with this variance over its inputs, and over 2L if it writes the stream. Unset: the block's."""
-    zero_init: bool | None = None
+    zero_init: bool | None = feature(False, architecture=False)
     """Start the matrices that write the stream, and an untied head, at zero. Unset: the block's."""
-    qk_norm: bool | None = None
+    qk_norm: bool | None = feature(False, ALL_PROOFS, weights="attention/query_norm/gain attention/key_norm/gain")
     """An RMSNorm on each head's queries and keys, before RoPE, with gains that the heads share. Unset: the block's."""
-    key_shift: bool | None = None
+    key_shift: bool | None = feature(False, ALL_PROOFS, weights="attention/key_shift/share")
     """Mix each key with the key of the token before, by a trained share for each head. Unset: the block's."""
-    mlp_shift: bool | None = None
-    """Mix what the feed-forward layer reads with the token before, by a share for each channel. Unset: the block's."""
-    convex_residual: bool | None = None
+    mlp_shift: bool | None = feature(False, ALL_PROOFS, weights="mlp_shift/share")
+    """Mix what the feed-forward layer reads with the token before, by a share for each feature. Unset: the block's."""
+    convex_residual: bool | None = feature(False, ALL_PROOFS)
     """Add a sublayer as (1 - b) x + b f(x), with b = 1/(2L). Unset: the block's."""
-    cap_embedding: bool | None = None
+    cap_embedding: bool | None = feature(False, ALL_PROOFS)
     """Scale a token's embedding down to an RMS of 1 where it is longer. Unset: the block's."""
-    soft_logits: bool | None = None
+    soft_logits: bool | None = feature(False, ALL_PROOFS)
     """Divide attention logits by the head's width, and not by its root. Unset: the block's."""
-    position_logits: bool | None = None
+    position_logits: bool | None = feature(False, ALL_PROOFS, weights="attention/by_distance")
     """Give half of each head's width to a trained term of the logits that sees only distance. Unset: the block's."""
-    dropout: float = 0.0
+    dropout: Annotated[float, Range(at_least=0, below=1)] = 0.0
     """The share of the embedding's and of each sublayer's outputs that a train step drops."""
-    parallel_residual: bool | None = None
+    parallel_residual: bool | None = feature(False, ALL_PROOFS)
     """Attention and the feed-forward layer both read the block's input, as in Pythia. Unset: the block's."""
-    rope_share: float = 1.0
-    """The share of each head's channels that RoPE turns, from the first."""
-    rope_stretch: float = 1.0
+    rope_share: Annotated[float, Range(above=0, at_most=1)] = 1.0
+    """The share of each head's features that RoPE turns, from the first."""
+    rope_stretch: _Positive = 1.0
     """Llama 3's scaled RoPE: the factor by which long wavelengths are lengthened."""
-    rope_kept_wavelength: float = 2048.0
+    rope_kept_wavelength: _Positive = 2048.0
     """Wavelengths of up to this many tokens are not stretched."""
-    rope_stretched_wavelength: float = 8192.0
+    rope_stretched_wavelength: _Positive = 8192.0
     """Wavelengths from this one up are fully stretched, and those between the two partly."""
 
     def __post_init__(self) -> None:
-        sizes = ("layers", "heads", "width", "vocab_size", "kv_heads", "head_dim", "mlp_width", "max_positions")
-        require_positive("model", self, *sizes, "rope_base", "norm_eps", "embedding_std", "init_variance")
-        require(0 <= self.dropout < 1, f"model.dropout is {self.dropout}; it must be at least 0 and below 1.")
-        for key in sizes:
-            require_whole(f"model.{key}", getattr(self, key), 1, _LARGEST_SIZE)
-        for key, choices in _CHOICES.items():
-            value = getattr(self, key)
-            require(
-                value in choices or (value is None and key != "block"),
-                f"model.{key} cannot be {value!r}. It must be one of {', '.join(choices)}.",
-            )
+        check_fields("model", self)
         require(
             self.head_dim is not None or self.width % self.heads == 0,
             f"model.width ({self.width}) is not a multiple of model.heads ({self.heads}). "
@@ -236,8 +151,6 @@ class ModelConfig:
 
     def _check_positions(self) -> None:
         rotary = self.features.positions == "rotary"
-        require_positive("model", self, "rope_stretch", "rope_kept_wavelength", "rope_stretched_wavelength")
-        require(0 < self.rope_share <= 1, f"model.rope_share is {self.rope_share}; it must be above 0 and at most 1.")
         require(
             rotary or self.rope_share == self.rope_stretch == 1,
             "model.rope_share and model.rope_stretch need model.positions=rotary. Leave them out, or set that.",
@@ -248,7 +161,7 @@ class ModelConfig:
         )
         require(
             not rotary or (self.turned_width % 2 == 0 and self.turned_width > 0),
-            f"Rotary positions need heads of even width, and these have {self.turned_width} channels to turn. "
+            f"Rotary positions need heads of even width, and these have {self.turned_width} features to turn. "
             "Change model.width, model.heads, model.head_dim or model.rope_share.",
         )
         require(
@@ -260,10 +173,8 @@ class ModelConfig:
     @property
     def features(self) -> Features:
         """The block's row, under the keys that are set. Code reads these, and never the block's name."""
-        row = BLOCKS[self.block]
-        return dataclasses.replace(
-            row, **{key: value for key in vars(row) if (value := getattr(self, key)) is not None}
-        )
+        given = {key: value for key in FEATURES if (value := getattr(self, key)) is not None}
+        return Features(**vars(BLOCKS[self.block]) | given)
 
     def departures(self, block: str) -> dict[str, Any]:
         """The features that this model has otherwise than that row."""
@@ -337,7 +248,7 @@ class ModelConfig:
         return self.features.train_embeddings
 
     def resolved(self, length: int) -> ModelConfig:
-        """The same model with every size written out, for rows of up to `length` tokens.
+        """The same model with every size written out, for sequences of up to `length` tokens.
 
         A feature that is as the block has it is left unset, as in a run that was stored before that key existed.
         """
@@ -362,3 +273,59 @@ class ModelConfig:
             f"This model reads at most {self.max_positions} tokens at once (model.max_positions), not {length}. "
             "Use a shorter length.",
         )
+
+
+FEATURES = features_of(ModelConfig)
+HOW_IT_RUNS: tuple[str, ...] = ("attention", "dtype", "remat", "unroll", "dropout")
+"""The keys that are no part of the architecture."""
+HOW_IT_RUNS += tuple(key for key, declared in FEATURES.items() if not declared.architecture)
+
+
+class Features(types.SimpleNamespace):
+    """A value for each feature of `ModelConfig`: all that a block's name decides."""
+
+    def __init__(self, **changes: Any) -> None:
+        super().__init__(**{key: declared.default for key, declared in FEATURES.items()} | changes)
+
+    @property
+    def gated(self) -> bool:
+        return self.activation == "swiglu"
+
+
+BLOCKS = {
+    "paper": Features(
+        norm="layer",
+        norm_place="post",
+        norm_gain=False,
+        activation="relu",
+        positions="sinusoidal",
+        full_values=True,
+        tie_embeddings=False,
+        train_embeddings=False,
+        embedding_std=1.0,  # rows of norm about sqrt(d), like the output of its LayerNorm
+    ),
+    "llama": Features(),
+    "gpt2": Features(
+        norm="layer",
+        norm_bias=True,
+        activation="gelu",
+        positions="learned",
+        qkv_bias=True,
+        output_bias=True,
+        mlp_bias=True,
+    ),
+    "modern": Features(tie_embeddings=False, zero_init=True, qk_norm=True, key_shift=True, mlp_shift=True),
+    "lipschitz": Features(
+        norm="none",
+        norm_gain=False,
+        activation="relu",
+        tie_embeddings=False,
+        embedding_std=1.0,
+        init_variance=1.0,
+        convex_residual=True,
+        cap_embedding=True,
+        soft_logits=True,
+        position_logits=True,
+    ),
+}
+"""A released row never changes, because configs and compressed weights record only how a model differs from it."""

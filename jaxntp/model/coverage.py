@@ -1,46 +1,24 @@
-"""The keys and weights that each proof has been taught about. It refuses a model that has any other."""
+"""A proof refuses, by name, each key and weight of a model that it has not been taught about."""
 
 from __future__ import annotations
-
-import enum
 
 from flax.traverse_util import flatten_dict
 
 from jaxntp.config import ModelConfig
-from jaxntp.config.model import spelled
+from jaxntp.config.features import ALL_PROOFS, Proof
+from jaxntp.config.model import FEATURES, spelled
 from jaxntp.errors import UserError
 from jaxntp.model.decoder import Params, param_shapes
 
-
-class Proof(enum.Flag):
-    NORMS = enum.auto()
-    """`model/weight_norms.py`: B and R take in every matrix, and the gain of whatever normalizes its input."""
-    LIPSCHITZ = enum.auto()
-    """`analysis/block_lipschitz.py`, `model/lipschitz.py`: the sound bounds, derived for whatever a block computes."""
-    COMPRESSION = enum.auto()
-    """`runs/compressed.py`: the keys and the weights in the file alone decide the logits."""
-
-
-_ALL = Proof.NORMS | Proof.LIPSCHITZ | Proof.COMPRESSION
 _KNOWN = {
-    "layers heads width vocab_size kv_heads head_dim mlp_width max_positions rope_base norm_eps": _ALL,
-    "norm_gain norm_bias qkv_bias output_bias mlp_bias full_values tie_embeddings": _ALL,
-    "qk_norm key_shift mlp_shift convex_residual cap_embedding soft_logits position_logits": _ALL,
-    "parallel_residual rope_share rope_stretch rope_kept_wavelength rope_stretched_wavelength": _ALL,
-    "norm=rms norm=layer norm=none norm_place=pre norm_place=post": _ALL,
-    "activation positions": Proof.NORMS | Proof.COMPRESSION,
-    "activation=swiglu activation=gelu activation=gelu_exact activation=relu": _ALL,
-    "positions=rotary positions=learned positions=sinusoidal": _ALL,
-    "embed/tokens embed/positions head/output head/norm/gain head/norm/bias": _ALL,
-    "attention/query attention/key attention/value attention/output": _ALL,
-    "attention/query_bias attention/key_bias attention/value_bias attention/output_bias": _ALL,
-    "mlp/gate mlp/up mlp/down mlp/gate_bias mlp/up_bias mlp/down_bias": _ALL,
-    "attention_norm/gain attention_norm/bias mlp_norm/gain mlp_norm/bias": _ALL,
-    "attention_post_norm/gain attention_post_norm/bias mlp_post_norm/gain mlp_post_norm/bias": _ALL,
-    "attention/query_norm/gain attention/key_norm/gain attention/key_shift/share mlp_shift/share": _ALL,
-    "attention/by_distance": _ALL,
+    "layers heads width vocab_size kv_heads head_dim mlp_width max_positions norm_eps": ALL_PROOFS,
+    "rope_base rope_share rope_stretch rope_kept_wavelength rope_stretched_wavelength": ALL_PROOFS,
+    "embed/tokens embed/positions attention/query attention/key attention/value attention/output": ALL_PROOFS,
+    "mlp/gate mlp/up mlp/down": ALL_PROOFS,
+    **{f"{key} {declared.weights}": declared.proofs for key, declared in FEATURES.items()},
+    **{f"{key}={value}": ALL_PROOFS for key, declared in FEATURES.items() for value in declared.proved_values.split()},
 }
-"""Keys with any value, keys with one value, and weights, a layer's without `layers/`.
+"""The sizes and weights of the plain decoder, and what each feature declares.
 
 A key that is absent passes only at its default, which leaves the model as it was before the key existed.
 """
@@ -72,7 +50,7 @@ def require_covered(proof: Proof, config: ModelConfig | None = None, params: Par
     if unknown:
         subject, meanwhile = _WITHOUT[proof]
         raise NotCoveredError(
-            f"{subject} {_listed(set(unknown))}. jaxntp/model/coverage.py lists what is covered.{meanwhile}"
+            f"{subject} {_listed(set(unknown))}. jaxntp/config/model.py declares the proofs of each feature.{meanwhile}"
         )
 
 

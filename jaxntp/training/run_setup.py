@@ -25,14 +25,13 @@ from jaxntp.model.execution import Execution
 from jaxntp.runs import checkpoints
 from jaxntp.runs.folder import RunFolder
 from jaxntp.training import run_inputs
+from jaxntp.training.from_config import abstract_state, init_state, make_step, starting_loss_scale
 from jaxntp.training.lengthening import rewind
-from jaxntp.training.loss_scaling import initial_loss_scale
 from jaxntp.training.optimizer import ChangeState, Optimizer
 from jaxntp.training.optimizer_record import describe_optimizer, require_same_optimizer, write_optimizer
 from jaxntp.training.run_inputs import Inputs
 from jaxntp.training.shared_run import SharedRun
-from jaxntp.training.step import TrainState, abstract_state, init_state, make_step
-from jaxntp.training.tracking import Metrics
+from jaxntp.training.step import Metrics, TrainState
 
 _log = logging.getLogger(__name__)
 _PLACES = ("data.train", "data.test", "data.tokenizer", "data.mixture", "data.validation", "train.init_from")
@@ -188,5 +187,5 @@ def _restored_state(run: SharedRun, target: TrainState, config: Config) -> Train
         return None
     loss_scale = items.get(checkpoints.LOSS_SCALE)
     if loss_scale is None and target.loss_scale is not None:
-        loss_scale = jax.device_put(jax.device_get(initial_loss_scale(config)), target.step.sharding)
+        loss_scale = jax.device_put(jax.device_get(starting_loss_scale(config)), target.step.sharding)
     return TrainState(params=items["params"], **items["training"], loss_scale=loss_scale)

@@ -11,6 +11,7 @@ from jaxntp.analysis.measurements import open_text
 from jaxntp.analysis.premises import outside_the_class
 from jaxntp.config import DataConfig, ModelConfig
 from jaxntp.config import model as model_config
+from jaxntp.config.checks import Declared, declarations
 from jaxntp.model import block
 from jaxntp.runs.language_model import LanguageModel
 
@@ -33,7 +34,7 @@ def report(random_params, tmp_path):
 
 
 def test_a_new_activation_keeps_the_papers_factors_and_gets_no_certificate(report, monkeypatch):
-    monkeypatch.setitem(model_config._CHOICES, "activation", ("square",))
+    monkeypatch.setitem(declarations(Later), "activation", Declared(choices=("square",)))
     monkeypatch.setitem(block._ACTIVATIONS, "square", lambda x: x * x)
     found = report(activation="square")
     assert set(found["layers"][0]) == {"B", "B_spectral", "C", "log_layer_factor", "log_lower"}

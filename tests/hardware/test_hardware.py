@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxntp.config.loading import load_config
-from jaxntp.hardware.memory import activation_bytes, choose_microbatch, estimate_memory, choose_speedups
+from jaxntp.hardware.memory import activation_bytes, choose_microbatch, choose_speedups, estimate_memory
 from jaxntp.hardware.mesh import abstract_mesh
 from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model import decoder
@@ -76,7 +76,9 @@ def test_the_estimate_for_a_layer_and_a_token_is_what_jax_keeps_under_remat(bloc
             return jax.vjp(lambda params: module.hidden_states(params, ids)[0], params)[1]
 
         kept = jax.tree.leaves(jax.eval_shape(backward, decoder.param_shapes(model)))
-        return jnp.array([sum(x.size * x.dtype.itemsize for x in kept), rows * 8 * activation_bytes(model, execution, saved)])
+        return jnp.array(
+            [sum(x.size * x.dtype.itemsize for x in kept), rows * 8 * activation_bytes(model, execution, saved)]
+        )
 
     kept, estimated = sum(sign * kept_and_estimated(*size) for sign, size in DIFFERENCE)
     assert kept == estimated > 0

@@ -7,7 +7,7 @@ import pytest
 
 from jaxntp.analysis.block_lipschitz import sound_blocks, spectral_weight_norms
 from jaxntp.config import ModelConfig
-from jaxntp.config import model as model_config
+from jaxntp.config.checks import Declared, declarations
 from jaxntp.errors import UserError
 from jaxntp.hf.config import to_settings
 from jaxntp.model import block, coverage
@@ -44,7 +44,7 @@ def test_export_says_whether_transformers_has_the_model_that_it_refuses():
 
 
 def test_a_new_activation_has_weight_norms_and_a_code_but_no_sound_bound(monkeypatch, random_params):
-    monkeypatch.setitem(model_config._CHOICES, "activation", ("square",))
+    monkeypatch.setitem(declarations(ModelConfig), "activation", Declared(choices=("square",)))
     monkeypatch.setitem(block._ACTIVATIONS, "square", lambda x: x * x)
     config = ModelConfig(**SHAPE, activation="square")
     params = random_params(config)

@@ -13,7 +13,6 @@ from jaxntp.config.model import BLOCKS
 from jaxntp.errors import UserError
 from jaxntp.model import decoder, sampling
 from jaxntp.model.cost import attention_flops_per_token, flops_per_token
-from jaxntp.model.execution import Execution
 from jaxntp.model.speedups import Speedups
 from jaxntp.model.weight_norms import head_norm, layer_weight_norms
 

@@ -1,5 +1,3 @@
-import functools
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,11 +9,10 @@ from scipy import special
 from jaxntp.config import MeshConfig, ModelConfig
 from jaxntp.hardware.mesh import build_mesh
 from jaxntp.model import decoder, sharding
-from jaxntp.model.execution import Execution
 from jaxntp.model.chunked_head import ChunkedHead
+from jaxntp.model.inference import token_losses
 from jaxntp.model.loss import cross_entropy
 from jaxntp.model.speedups import Speedups
-from jaxntp.model.inference import token_losses
 from jaxntp.training.gradients import loss_and_gradient
 
 
@@ -53,7 +50,9 @@ def test_chunked_loss_and_gradient_equal_optax_on_dense_logits_with_an_uneven_la
         ("gpu", True, (1, 1, 4), 5),  # the last device has padding alone
     ],
 )
-def test_the_head_gives_numpys_loss_and_gradients_when_every_logit_is_far_below_the_paddings(platform, hold, layout, vocabulary, monkeypatch):
+def test_the_head_gives_numpys_loss_and_gradients_when_every_logit_is_far_below_the_paddings(
+    platform, hold, layout, vocabulary, monkeypatch
+):
     monkeypatch.setattr(sharding, "platform", lambda: platform)
     rng = np.random.default_rng(0)
     # Eighths, so that float32 has the logits exactly.

@@ -10,8 +10,8 @@ import pytest
 from jaxntp.config import Config, DataConfig, MeshConfig, ModelConfig, TrainConfig
 from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import build_mesh, place_batch
-from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.kernels import flash_attention
+from jaxntp.kernels.forward_backward import RESIDUALS
 from jaxntp.model.decoder import Decoder
 from jaxntp.model.execution import Execution
 from jaxntp.model.loss import cross_entropy
@@ -128,7 +128,9 @@ def test_devices_sum_a_matrixs_gradient_in_float32_when_the_products_are_bfloat1
 def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_the_microbatches(random_batch):
     model = dataclasses.replace(MODEL, vocab_size=256, tie_embeddings=False)
     config, mesh = dataclasses.replace(CONFIG, model=model), build_mesh(MeshConfig(1, 4, 1), model)
-    step = make_step(config, Execution("reference", mesh=mesh), microbatch=4, rows=100, speedups=Speedups(logits_per_chunk=1024))
+    step = make_step(
+        config, Execution("reference", mesh=mesh), microbatch=4, rows=100, speedups=Speedups(logits_per_chunk=1024)
+    )
     program = step.lower(abstract_state(config, mesh), random_batch(SEGMENTS, 16, 256)).compile()
     sent = collectives(program.as_text())
     head = 256 * 32 * 4
@@ -137,9 +139,13 @@ def test_under_fsdp_the_head_and_the_largest_logits_travel_once_a_step_whatever_
 
 
 @pytest.mark.slow
-def test_an_untracked_step_takes_the_same_steps_and_never_reads_the_largest_logit(three_steps, random_batch, monkeypatch):
+def test_an_untracked_step_takes_the_same_steps_and_never_reads_the_largest_logit(
+    three_steps, random_batch, monkeypatch
+):
     tracked_steps = three_steps()[0]
-    monkeypatch.setattr("jaxntp.model.attention.flash_attention", lambda *a, **options: (flash_attention(*a, **options)[0], jnp.nan))
+    monkeypatch.setattr(
+        "jaxntp.model.attention.flash_attention", lambda *a, **options: (flash_attention(*a, **options)[0], jnp.nan)
+    )
     config = dataclasses.replace(CONFIG, train=dataclasses.replace(CONFIG.train, track_norms=False))
     mesh = build_mesh(MeshConfig(1), MODEL)
     step, state = make_step(config, Execution(mesh=mesh), microbatch=8, rows=100), init_state(config, mesh)
