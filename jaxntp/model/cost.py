@@ -10,7 +10,7 @@ def flops_per_token(model: ModelConfig, length: int) -> int:
 
     Only matmuls count: 2 FLOPs for each multiply-add forward, and 4 backward. That takes in the output head
     but not the embedding lookup, and nothing that is recomputed. Attention counts the (length + 1) / 2 keys that a
-    query sees on average in a sequence of one document; formulas that ignore the causal mask count nearly twice as many.
+    query sees on average within one document; formulas that ignore the causal mask count nearly twice as many.
     """
     per_head = model.content_width + model.value_width
     projections = model.width * (model.heads + model.key_heads) * per_head

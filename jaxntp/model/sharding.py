@@ -36,6 +36,7 @@ def make_mesh(*, fsdp: int = 1, tensor: int = 1) -> Mesh:
 
 
 def on_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    """For use inside `jit`, which finds the devices from its arguments' shardings. Outside, `jax.set_mesh` serves."""
     return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 

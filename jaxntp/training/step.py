@@ -89,7 +89,7 @@ def make_step(
         `step(state, batch) -> (state, metrics)`. The loss and the norms are those of the weights before the update.
     """
     shardings, update = _shardings(like), optax.with_extra_args_support(optimizer).update
-    mesh, frozen = shardings.step.mesh, getattr(model, "frozen_weights", ())  # type: ignore[attr-defined]
+    mesh, frozen = shardings.step.mesh, getattr(model, "frozen_weights", ())
 
     def unless_frozen(new: Any, old: Params) -> Params:
         return jax.tree.map_with_path(lambda path, new, old: old if path_name(path) in frozen else new, new, old)

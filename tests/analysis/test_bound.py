@@ -34,7 +34,7 @@ def report(random_params, tmp_path):
 
 
 def test_a_new_activation_keeps_the_papers_factors_and_gets_no_certificate(report, monkeypatch):
-    monkeypatch.setitem(declarations(Later), "activation", Declared(choices=("square",)))
+    monkeypatch.setitem(declarations(Later), "activation", Declared((type(None),), ("square",)))
     monkeypatch.setitem(block._ACTIVATIONS, "square", lambda x: x * x)
     found = report(activation="square")
     assert set(found["layers"][0]) == {"B", "B_spectral", "C", "log_layer_factor", "log_lower"}

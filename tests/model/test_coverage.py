@@ -44,7 +44,7 @@ def test_export_says_whether_transformers_has_the_model_that_it_refuses():
 
 
 def test_a_new_activation_has_weight_norms_and_a_code_but_no_sound_bound(monkeypatch, random_params):
-    monkeypatch.setitem(declarations(ModelConfig), "activation", Declared(choices=("square",)))
+    monkeypatch.setitem(declarations(ModelConfig), "activation", Declared((type(None),), ("square",)))
     monkeypatch.setitem(block._ACTIVATIONS, "square", lambda x: x * x)
     config = ModelConfig(**SHAPE, activation="square")
     params = random_params(config)

@@ -64,16 +64,16 @@ def test_the_head_gives_numpys_loss_and_gradients_when_every_logit_is_far_below_
 
     @jax.jit
     def two_microbatches(matrix, hidden):
-        with sharding.on_mesh(mesh):
-            (opened, sums), by_hidden = head.open(matrix), []
-            for index in range(2):
-                sums, gradient = head.add(opened, sums, hidden[index], targets[index], jnp.float32(weights[index]))
-                by_hidden.append(gradient)
-            return *head.close(sums), jnp.stack(by_hidden)
+        (opened, sums), by_hidden = head.open(matrix), []
+        for index in range(2):
+            sums, gradient = head.add(opened, sums, hidden[index], targets[index], jnp.float32(weights[index]))
+            by_hidden.append(gradient)
+        return *head.close(sums), jnp.stack(by_hidden)
 
     log_probabilities, chosen = special.log_softmax(hidden @ matrix.T, -1), np.eye(vocabulary)[targets]
     by_logits = (np.exp(log_probabilities) - chosen) * weights[..., None]
-    loss, by_matrix, by_hidden = two_microbatches(matrix, hidden)
+    with jax.set_mesh(mesh):
+        loss, by_matrix, by_hidden = two_microbatches(matrix, hidden)
     assert loss == pytest.approx(-((log_probabilities * chosen).sum(-1) * weights).sum(), rel=1e-6)
     np.testing.assert_allclose(by_matrix, np.einsum("mrlv,mrld->vd", by_logits, hidden), rtol=1e-5, atol=1e-5)
     np.testing.assert_allclose(by_hidden, by_logits @ matrix, rtol=1e-5, atol=1e-5)

@@ -16,7 +16,7 @@ from jaxntp.model.decoder import Decoder
 from jaxntp.model.execution import Execution
 from jaxntp.model.loss import cross_entropy
 from jaxntp.model.matmul import MATMULS, linear
-from jaxntp.model.sharding import on_mesh, shard
+from jaxntp.model.sharding import shard
 from jaxntp.model.speedups import Speedups
 from jaxntp.training import gradients
 from jaxntp.training.from_config import abstract_state, init_state, loss_and_gradient, make_step
@@ -115,13 +115,9 @@ def test_unrolling_folding_the_norms_and_saving_change_no_gradient(shape, saved,
 
 def test_devices_sum_a_matrixs_gradient_in_float32_when_the_products_are_bfloat16():
     x, upstream = np.random.default_rng(0).integers(-100, 100, (2, 4, 16, 32)).astype(np.float32)
-
-    @jax.jit
-    def gradient(matrix):
-        with on_mesh(build_mesh(MeshConfig(1, 4, 1), MODEL)):
-            return jax.grad(lambda matrix: (linear(shard(x, "batch"), matrix, jnp.bfloat16) * upstream).sum())(matrix)
-
-    np.testing.assert_array_equal(gradient(jnp.ones((32, 32))), np.einsum("rla,rlb->ab", x, upstream))
+    gradient = jax.jit(jax.grad(lambda matrix: (linear(shard(x, "batch"), matrix, jnp.bfloat16) * upstream).sum()))
+    with jax.set_mesh(build_mesh(MeshConfig(1, 4, 1), MODEL)):
+        np.testing.assert_array_equal(gradient(jnp.ones((32, 32))), np.einsum("rla,rlb->ab", x, upstream))
 
 
 @pytest.mark.slow
