@@ -12,7 +12,7 @@ from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.hardware.accelerators import ACCELERATORS
 from jaxntp.hardware.attention import described_execution
-from jaxntp.hardware.memory import check_batch, choose_microbatch, estimate_memory, fit_to_step
+from jaxntp.hardware.memory import check_batch, choose_microbatch, choose_speedups, estimate_memory
 from jaxntp.hardware.mesh import abstract_mesh, build_mesh, host_rows
 from jaxntp.kernels.implementations import family
 from jaxntp.model.cost import flops_per_token
@@ -40,8 +40,8 @@ def make_plan(config: Config, target: Target) -> Plan:
         lowered = trace_step(config, execution, microbatch=microbatch, rows=_ROWS, memory=target.memory).lower()
         memory, refused, kernel_calls = compile_step(lowered)
     else:
-        fitted = fit_to_step(config, execution, microbatch, target.memory)
-        memory = estimate_memory(model, fitted, rows_per_device * config.data.seq_len)
+        speedups = choose_speedups(config, execution, microbatch, target.memory)
+        memory = estimate_memory(model, execution, rows_per_device * config.data.seq_len, speedups)
         refused, kernel_calls = False, None
     fits = not refused and memory <= target.memory
     leaves = jax.tree.leaves(abstract_state(config, mesh))
