@@ -5,20 +5,21 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from etils import epath
 
-from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, as_json, calling, sources, with_reader
+from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, calling, sources, with_reader
 from jaxntp.api.models import loaded
-from jaxntp.config import MeshConfig
+from jaxntp.certificates.results import Certificate, Comparison, CompressionCertificate, Verification
+from jaxntp.config import MeshConfig, ModelConfig
 from jaxntp.config.checks import POSITIVE, Range, require
 from jaxntp.options import Flag, public
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 
 if TYPE_CHECKING:
-    from jaxntp.certificates import compressed_model
+    from jax.sharding import Mesh
 
 _log = logging.getLogger(__name__)
 _LESS_MEMORY = "Lower --length, or raise --fsdp."
@@ -46,7 +47,7 @@ def certify(
     fsdp: Annotated[int, SIZE] = 1,
     progress: bool = False,
     **reader: Reader,
-) -> dict[str, Any]:
+) -> Certificate | CompressionCertificate:
     """Measure a model's loss on held-out text, and prove an interval for it.
 
     The headline holds with probability 1 - `delta`, and so does each of the other bounds, by itself.
@@ -73,38 +74,35 @@ def certify(
 
     Returns:
         The `statement`, the `headline` interval, the other `bounds`, and those that are `withheld` with the reason.
+        For a run that is compressed it is a `CompressionCertificate`, which also describes the `compressed` file.
     """
     with calling(progress, _LESS_MEMORY):
         from jaxntp import hosts
-        from jaxntp.certificates import bundle, compressed_model, own_weights
-        from jaxntp.hardware.mesh import build_mesh
+        from jaxntp.certificates import bundle, compression, own_weights
         from jaxntp.study.report import write_after
 
         settings = own_weights.Settings(float(delta), width, weight_limit and int(weight_limit))
-        folder = RunFolder.at(model) if compress and isinstance(model, str | os.PathLike) else None
-        if folder is None or not folder.holds_run():
+        run = RunFolder.at(model) if compress and isinstance(model, str | os.PathLike) else None
+        if run is None or not run.holds_run():
             require(steps is None and base is None, "Nothing is compressed here, so leave out --steps and --base.")
             model = _placed(model, step, fsdp, length)
             reading = with_reader(model.run_config().data, reader)
             require(bool(reading.test) or not test_data, "This model has no data.test, so leave out --test-data.")
             reading = dataclasses.replace(reading, test=tuple(sources(test_data)) or reading.test)
-            text = own_weights.find_text(model, sources(data), reading)
-            return as_json(own_weights.certify(model, text, build_mesh(MeshConfig(fsdp=fsdp), model.config), settings))
-        require(
-            bundle.find(folder) != folder, f"{folder.path} is a certificate's bundle. Add --verify, or give the run."
-        )
-        trained = folder.read_config().data
+            return own_weights.certify_own_weights(model, sources(data), reading, _mesh(model.config, fsdp), settings)
+
+        require(bundle.find(run) != run, f"{run.path} is a certificate's bundle. Add --verify, or give the run.")
+        trained = run.read_config().data
         require(
             length is None and with_reader(trained, reader) == trained,
             "A run is compressed for its own window and text. Leave out --length and the flags for reading, or give "
             "--no-compress.",
         )
-        report = compressed_model.certify(
-            folder, _options(data, test_data, fsdp, base), settings, step=step, steps=steps
-        )
-        hosts.on_first(lambda: write_after(folder))
-        _log.info("The bundle is in %s", folder.path / bundle.FOLDER)
-    return as_json(report)
+        locations = compression.Locations(sources(data), sources(test_data), _located(base))
+        certificate = compression.certify_compression(run, locations, settings, step=step, steps=steps, fsdp=fsdp)
+        hosts.on_first(lambda: write_after(run))
+        _log.info("The bundle is in %s", run.path / bundle.FOLDER)
+        return certificate
 
 
 @public
@@ -122,7 +120,7 @@ def compare(
     fsdp: Annotated[int, SIZE] = 1,
     progress: bool = False,
     **reader: Reader,
-) -> dict[str, Any]:
+) -> Comparison:
     """Prove an interval for the bits per byte that `b` saves over `a` on fresh documents, whatever their tokenizers.
 
     Scoring stops when all that `until_decided` and `width` ask for is reached.
@@ -148,14 +146,12 @@ def compare(
     """
     with calling(progress, _LESS_MEMORY):
         from jaxntp.certificates import comparison
-        from jaxntp.hardware.mesh import build_mesh
 
         limit = int(weight_limit or comparison.DEFAULT_WEIGHT_LIMIT)
         settings = comparison.Settings(float(delta), limit, width, bool(until_decided), bool(clipped))
         models = [_placed(model, None, fsdp, length) for model in (a, b)]
         reading = with_reader(next((model for model in models if model.run), models[0]).run_config().data, reader)
-        mesh = build_mesh(MeshConfig(fsdp=fsdp), models[0].config)
-        return as_json(comparison.compare(models, sources(data), reading, mesh, settings))
+        return comparison.compare_models(models, sources(data), reading, _mesh(models[0].config, fsdp), settings)
 
 
 @public
@@ -168,7 +164,7 @@ def verify(
     weights: Weights = None,
     fsdp: Annotated[int, SIZE] = 1,
     progress: bool = False,
-) -> dict[str, Any]:
+) -> Verification:
     """Recompute the figures of a run's `certificate/`, or of a copy of that, and write nothing.
 
     That takes the corpus and the run's own weights.
@@ -188,7 +184,7 @@ def verify(
     """
     require(isinstance(run, str | os.PathLike), f"A {type(run).__name__} is not a run. Give a Run, or its folder.")
     with calling(progress):
-        from jaxntp.certificates import bundle, verification
+        from jaxntp.certificates import bundle, compression, verification
 
         folder = RunFolder.at(run)
         found = bundle.find(folder)
@@ -196,26 +192,24 @@ def verify(
             found is not None, f"{folder.path} holds no {bundle.SUMS}. Give a run that was certified, or its bundle."
         )
         assert found is not None
-        options = _options(data, test_data, fsdp, base)._replace(weights=_located(weights))
-        outcome = verification.verify(found, options)
-    findings = {key: value for key, value in vars(outcome).items() if key != "recomputed"}
-    return as_json({**(outcome.recomputed or {}), "verified": outcome.verified, **findings})
+        locations = compression.Locations(sources(data), sources(test_data), _located(base), _located(weights))
+        return verification.verify_bundle(found, locations, fsdp)
+
+
+def _mesh(model: ModelConfig, fsdp: int) -> Mesh:
+    from jaxntp.hardware.mesh import build_mesh
+
+    return build_mesh(MeshConfig(fsdp=fsdp), model)
 
 
 def _placed(model: Model, step: int | None, fsdp: int, length: int | None) -> LanguageModel:
     """Over the devices, and with the window that it is scored in: by default its run's, or at most 512 tokens."""
-    from jaxntp.hardware.mesh import build_mesh, param_shardings
+    from jaxntp.hardware.mesh import param_shardings
 
-    model = loaded(model, step, lambda shape: param_shardings(shape, build_mesh(MeshConfig(fsdp=fsdp), shape)))
+    model = loaded(model, step, lambda shape: param_shardings(shape, _mesh(shape, fsdp)))
     length = int(length or (model.context if model.run else model.run_config().data.seq_len))
     model.config.check_length(length)
     return dataclasses.replace(model, context=length)
-
-
-def _options(data: Sources, test_data: Sources, fsdp: int, base: epath.PathLike | None) -> compressed_model.Options:
-    from jaxntp.certificates import compressed_model
-
-    return compressed_model.Options(sources(data), sources(test_data), fsdp, _located(base))
 
 
 def _located(model: epath.PathLike | None) -> str | None:

@@ -1,4 +1,4 @@
-"""What a certificate must assume, and when it has to be withheld."""
+"""What each bound must assume, and when it cannot be given because an assumption is known to fail."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxntp import data
 from jaxntp.certificates.protocols import Protocol
+from jaxntp.certificates.results import Report
 from jaxntp.config import Config
 
 FEW_DOCUMENTS = 1000
@@ -19,30 +20,35 @@ _CUT_OTHERWISE = "The tokenizer was fitted on these same files, cut into other d
 _FIXED_BEFORE = "The model was fixed before the held-out text was drawn. Nothing is assumed to be independent."
 
 
-class Standing(NamedTuple):
+class Conditions(NamedTuple):
+    """What a bound from some text has to assume."""
+
     assumptions: list[str]
     refusal: str | None
-    """Why the certificate would be false."""
+    """Why the bound would be false, if it would."""
     counted_as: Literal["clusters", "documents", "running_text", "near_copies"] = "documents"
-    """What held-out text is. `near_copies` are distinct documents that have near-copies in training."""
+    """What the held-out text is. `near_copies` are distinct documents that have near-copies in training."""
     read_limit: int | None = None
     """Only so many of the source's first documents were read."""
 
     @property
-    def in_contexts(self) -> bool:
+    def is_running_text(self) -> bool:
         return self.counted_as == "running_text"
 
-    def unless(self, *reasons: tuple[Any, str]) -> Standing:
-        """Refused for the last reason that applies."""
+    def unless(self, *reasons: tuple[Any, str]) -> Conditions:
+        """Each reason is a fact and its message. The last one whose fact is true becomes the refusal."""
         return self._replace(refusal=next((reason for applies, reason in reasons[::-1] if applies), self.refusal))
 
-
-def audited(standing: Standing, leak: Sequence[int] | None) -> Standing:
-    output, token = leak or (None, None)
-    return standing.unless((leak, f"The causality audit failed: position {output} sees the token at {token}."))
+    def after_audit(self, leak: Sequence[int] | None) -> Conditions:
+        return self._replace(refusal=audit_refusal(leak) or self.refusal)
 
 
-def _independent(counts: dict[str, Any], source: str, further: list[str]) -> Standing:
+def audit_refusal(leak: Sequence[int] | None) -> str | None:
+    """Why nothing can be proved of a model in which the causality audit found `leak`. None if it found none."""
+    return f"The causality audit failed: position {leak[0]} sees the token at {leak[1]}." if leak else None
+
+
+def _independent(counts: Report, source: str, further: list[str]) -> Conditions:
     assumed = [f"The distinct {source} documents are independent draws from one source, as fresh ones will be."]
     if counts["lines_or_paragraphs"]:
         assumed.append("That includes the lines or paragraphs of one file, which you declared to be documents.")
@@ -50,10 +56,10 @@ def _independent(counts: dict[str, Any], source: str, further: list[str]) -> Sta
         f"{counts['dependent_pieces']:,} of the {source} documents are pieces of a long file, so they are not "
         "independent. Give the text as separate documents."
     )
-    return Standing(assumed + further, refusal if counts["dependent_pieces"] else None)
+    return Conditions(assumed + further, refusal if counts["dependent_pieces"] else None)
 
 
-def _common(record: dict[str, Any]) -> list[str]:
+def _common(record: Report) -> list[str]:
     common = ["The tokenizer and the split were fixed before any certificate was seen."]
     if record["held_out"]["target"] != "held_out_contexts":
         common.append(_DISTINCT)
@@ -66,25 +72,26 @@ def _common(record: dict[str, Any]) -> list[str]:
     return common
 
 
-def _supported(target: str | None, reason: str | None, method: str, independent: Standing) -> Standing:
-    """From what `data.HeldOut` says of some text."""
+def _supported(target: str | None, reason: str | None, method: str, independent: Conditions) -> Conditions:
+    """How text is counted, given the target, reason and method of its `data.HeldOut`."""
     if target == "held_out_contexts":
-        return Standing([_FIXED_BEFORE], None, "running_text")
-    return Standing(independent.assumptions, reason, "clusters" if method in _CLUSTERED else "documents")
+        return Conditions([_FIXED_BEFORE], None, "running_text")
+    return Conditions(independent.assumptions, reason, "clusters" if method in _CLUSTERED else "documents")
 
 
-def held_out(
-    protocol: Protocol, config: Config, record: dict[str, Any], start: dict[str, Any], *, test_documents: int
-) -> Standing:
-    """Of a certificate from a run's test split. `record` is the corpus's, and `start` what `seen.of_start` found."""
+def of_test_split(protocol: Protocol, config: Config, record: Report, start: Report, *, documents: int) -> Conditions:
+    """For a bound from a run's test split, of which so many `documents` count.
+
+    `record` is the corpus's, and `start` is what `held_out.seen_by_starting_weights` found.
+    """
     origin, weights, split = record["tokenizer"]["origin"], config.train.init_from, record["held_out"]
-    standing = _independent(record["splits"]["test"], "test", [])
+    conditions = _independent(record["splits"]["test"], "test", [])
     if protocol.headline is not None:
-        method, whole_documents = record.get("split", "document"), standing.refusal is None
-        standing = _supported(split["target"], split["reason"], method, standing)
+        method, whole_documents = record.get("split", "document"), conditions.refusal is None
+        conditions = _supported(split["target"], split["reason"], method, conditions)
         if split["target"] is None and whole_documents and method != "end":
-            standing = Standing(standing.assumptions, None, "near_copies")
-        standing = standing._replace(
+            conditions = Conditions(conditions.assumptions, None, "near_copies")
+        conditions = conditions._replace(
             read_limit=record["stores"].get("test", record["stores"]["train"]).get("read_limit")
         )
     further = [*_common(record), "The test text had no say in the choice of this run or of its compression."]
@@ -98,32 +105,32 @@ def held_out(
     if weights:
         further.append(f"The starting weights ({weights}) never saw the test text.")
     further.append("This is not the best of several runs, checkpoints or settings: the best of J needs delta/J.")
-    return standing._replace(assumptions=standing.assumptions + further).unless(
+    return conditions._replace(assumptions=conditions.assumptions + further).unless(
         (start.get("start_unknown"), str(start.get("start_unknown"))),
         (origin == "saw_test", "The tokenizer was fitted on text that is in data.test too."),
         (start.get("start_saw_test"), f"The starting weights ({weights}) were trained on the test documents."),
-        (not test_documents, "The tokenizer may have been fitted on every one of the test documents."),
+        (not documents, "The tokenizer may have been fitted on every one of the test documents."),
         (origin == "saw_train", _CUT_OTHERWISE),
     )
 
 
-def other_text(text: data.HeldOut, *, counted_documents: int) -> Standing:
-    """Of a certificate from text that no model is known to have seen."""
+def of_other_text(text: data.HeldOut, *, documents: int) -> Conditions:
+    """For a bound from text that no model is known to have seen, of which so many `documents` count."""
     independent = _independent(data.describe_documents(text.documents), "scored", [_DISTINCT])
-    standing = _supported(text.target, text.reason, text.method, independent)
+    conditions = _supported(text.target, text.reason, text.method, independent)
     further = [
         "None of this text, or a near-copy, shaped the weights or the tokenizer. Only you can know that.",
         "It had no say in the choice of a model, the window or the weight limit: the best of J needs delta/J.",
     ]
-    return standing._replace(assumptions=standing.assumptions + further).unless(
-        (not counted_documents, "A model or its tokenizer may have been trained on every one of these documents.")
+    return conditions._replace(assumptions=conditions.assumptions + further).unless(
+        (not documents, "A model or its tokenizer may have been trained on every one of these documents.")
     )
 
 
-def standings(
-    protocol: Protocol, config: Config, record: dict[str, Any], declared: dict[str, Any], *, test_documents: int
-) -> dict[str, Standing]:
-    """For each of a run's certificates, before the audit. `declared` has what `seen.of_start` found."""
+def by_bound(
+    protocol: Protocol, config: Config, record: Report, declared: Report, *, test_documents: int
+) -> dict[str, Conditions]:
+    """For each of the protocol's bounds, before the audit. `declared` has what the starting weights saw."""
     common, base = _common(record), config.train.init_from
     if config.train.freezes_base:
         common.append(
@@ -136,27 +143,21 @@ def standings(
     )
     by_claim = {
         "fresh_documents": _independent(record["splits"]["train"], "training", common).unless(*refusals),
-        "training_contexts": Standing(common, None).unless(*refusals),
+        "training_contexts": Conditions(common, None).unless(*refusals),
     }
-    from_test = held_out(protocol, config, record, declared, test_documents=test_documents)
+    from_test = of_test_split(protocol, config, record, declared, documents=test_documents)
     return {kind.name: from_test if kind.split == "test" else by_claim[kind.target] for kind in protocol.kinds}
 
 
-def on_left_out(seen_documents: int) -> list[str]:
-    return [f"Documents left out because a model has seen them or a near-copy: {seen_documents:,}."] * (
-        seen_documents > 0
-    )
-
-
-def unfinished(step: object, config: Config) -> str:
+def note_on_unfinished_run(step: object, config: Config) -> str:
     return (
         f"The run was unfinished at this checkpoint (step {step} of {config.train.steps}). Bounds from the test "
         "documents do not hold if it was chosen for its test loss."
     )
 
 
-def notes(report: dict[str, Any], config: Config) -> list[str]:
-    """What a reader of these certificates could otherwise take wrongly."""
+def notes_on_compression(report: Report, config: Config) -> list[str]:
+    """What a reader of a bundle's bounds could otherwise misread."""
     counted, changed = report["counted"], "base" in report["compressed"]
     covered = "the base plus the rounded change" if changed else "the compressed model"
     found = [
@@ -177,12 +178,12 @@ def notes(report: dict[str, Any], config: Config) -> list[str]:
     if config.train.init_from and not changed:
         found.append("Every weight is in the file, so only test documents' bounds assume anything of the start.")
     if not report["declared"].get("finished"):
-        found.append(unfinished(report["declared"].get("step", "?"), config))
+        found.append(note_on_unfinished_run(report["declared"].get("step", "?"), config))
     return found
 
 
-def assumptions(bounds: list[dict[str, Any]]) -> list[str]:
-    """Each once, with the certificates that make it unless all do."""
+def assumptions(bounds: list[Report]) -> list[str]:
+    """Each assumption once, followed by the names of the bounds that make it, unless all do."""
     names, lines = dict.fromkeys(each["name"] for each in bounds), []
     for line in dict.fromkeys(line for each in bounds for line in each["assumptions"]):
         makers = dict.fromkeys(each["name"] for each in bounds if line in each["assumptions"])

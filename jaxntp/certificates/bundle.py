@@ -6,13 +6,14 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from etils import epath
 
 from jaxntp import data
 from jaxntp.certificates import protocols
+from jaxntp.certificates.results import Report
 from jaxntp.config import Config
 from jaxntp.data import TOKENS_FOLDER
 from jaxntp.runs import compressed
@@ -20,7 +21,7 @@ from jaxntp.runs.folder import RunFolder
 from jaxntp.storage import write_file
 
 if TYPE_CHECKING:
-    from jaxntp.certificates.scorer import Scores
+    from jaxntp.certificates.measurement import DocumentScores
 
 FORMAT_VERSION = 3
 FOLDER = "certificate"
@@ -44,7 +45,7 @@ def find(folder: RunFolder) -> RunFolder | None:
 
 
 def write(
-    run: RunFolder, config: Config, corpus: data.Corpus, weights: bytes, scores: Scores | None, report: dict[str, Any]
+    run: RunFolder, config: Config, corpus: data.Corpus, weights: bytes, scores: DocumentScores | None, report: Report
 ) -> None:
     bundle = RunFolder(run.path / FOLDER)
     bundle.path.mkdir(exist_ok=True)
@@ -81,7 +82,7 @@ def changed_files(bundle: RunFolder) -> list[str]:
     return sorted(names) or [SUMS] * (recorded != found)
 
 
-def read_report(bundle: RunFolder) -> dict[str, Any]:
+def read_report(bundle: RunFolder) -> Report:
     """In today's format, whichever it was written in."""
     report = bundle.read_versioned(REPORT, FORMAT_VERSION)
     if report["format_version"] == 1:

@@ -1,29 +1,29 @@
-"""Which of two models is better on fresh documents, in bits per byte, whatever their tokenizers. Every host calls."""
+"""Which of two models is better on new documents, in bits per byte, whatever their tokenizers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Float
 
 from jaxntp import data, hosts, progress
 from jaxntp.bounds import mean_interval
-from jaxntp.certificates import assumptions, document_intervals, own_weights, protocols, seen_text
-from jaxntp.certificates.counted_documents import Counted, unfitted
-from jaxntp.certificates.scorer import Scorer
+from jaxntp.certificates import assumptions, held_out, intervals, measurement, protocols
+from jaxntp.certificates.held_out import CountedDocuments
+from jaxntp.certificates.results import Comparison, Gain, Report, typed
 from jaxntp.certificates.sentences import population, rounded_down, rounded_up, with_probability
 from jaxntp.config import DataConfig
 from jaxntp.config.checks import require
 from jaxntp.data.documents import Cut, make_document
 from jaxntp.runs.language_model import LanguageModel
-
-Report = dict[str, Any]
+from jaxntp.scoring.scorer import Scorer
 
 CAP = 8.0
-"""Bits per byte: what it costs to copy the text."""
+"""The most bits per byte that a document costs: the cost of copying its text."""
 CLIP = 0.25
 DEFAULT_WEIGHT_LIMIT = 8192
 _TOKENS_AT_ONCE = 2**22
@@ -37,88 +37,85 @@ class Settings(NamedTuple):
     clipped: bool
 
 
-def compare(
+class _Text(NamedTuple):
+    """Documents that neither model, nor its tokenizer, is known to have seen."""
+
+    counted: CountedDocuments
+    store: data.Store
+    conditions: assumptions.Conditions
+    left_out: int
+
+
+def compare_models(
     models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig, mesh: Mesh, settings: Settings
-) -> Report:
-    text, store, standing, left_out = hosts.together(lambda: _held_out(models, sources, reading))
-    hosts.require_same("the text to score", [store.text_fingerprint, *text.size()])
-    scorers = [Scorer.exact(model.config, model.context, mesh, protocols.CURRENT) for model in models]
+) -> Comparison:
+    """Compare models A and B on `sources`, or without any on the test split of the first that has a run."""
+    text = hosts.together(lambda: _find_text(models, sources, reading))
+    hosts.require_same("the text to score", [text.store.text_fingerprint, *text.counted.size()])
+    scorers = [measurement.exact_scorer(model, mesh, protocols.CURRENT) for model in models]
     for name, scorer, model in zip("AB", scorers, models, strict=True):
-        refusal = assumptions.audited(assumptions.Standing([], None), scorer.audit(model.params).leak).refusal
+        refusal = assumptions.audit_refusal(measurement.audit(scorer, model.params, protocols.CURRENT).leak)
         require(refusal is None, f"{name} cannot be compared. {refusal}")
 
-    sizes, costs, lost = np.empty(0), np.empty((2, 0)), np.zeros(2, int)
-    advance, stopping = progress.counter("scoring both", text.size()[1]), settings.width or settings.until_decided
-    for block in text.growing():
-        for chosen in np.array_split(np.arange(len(block)), min(len(block), 1 + block.tokens // _TOKENS_AT_ONCE)):
-            part = block.select(chosen)
-            texts = _texts(part, store, text.tokenizer)
-            size = np.array([len(each.encode()) for each in texts])
-            bits = np.array([_bits(*each, texts, part) for each in zip(models, scorers, strict=True)])
-            sizes, costs = np.append(sizes, size), np.hstack([costs, bits / size])
-            lost += np.isinf(bits).sum(1)
-            advance(part.tokens - len(part))
-        if stopping and hosts.gather(_is_enough(_gains(costs, sizes, settings), settings))[0]:
-            break
-
-    w, found = document_intervals.weights(sizes, settings.weight_limit), _gains(costs, sizes, settings)
+    sizes, costs = _score(models, scorers, text, settings)
+    weights = intervals.document_weights(sizes, settings.weight_limit)
     sides = {
         name: {
-            "bits_per_byte": float(np.average(np.minimum(cost, CAP), weights=w)),
+            "bits_per_byte": float(np.average(np.minimum(cost, CAP), weights=weights)),
             "capped": int((cost >= CAP).sum()),
-            "not_round_tripped": int(count),
+            "not_round_tripped": int(np.isinf(cost).sum()),
             "step": model.step,
-            **own_weights.identity(model),
+            **measurement.identity(model),
         }
-        for name, model, cost, count in zip("AB", models, costs, lost, strict=True)
+        for name, model, cost in zip("AB", models, costs, strict=True)
     }
-    report = found | {
+    report = {
+        **_gain(costs, sizes, settings, CAP),
+        **({"clipped_gain": _gain(costs, sizes, settings, CLIP) | {"clip": CLIP}} if settings.clipped else {}),
         "kind": "certificate",
         "delta": settings.delta,
         "documents": len(sizes),
         "bytes": int(sizes.sum()),
-        "unscored": text.size()[0] - len(sizes),
-        "left_out": left_out,
+        "unscored": text.counted.size().documents - len(sizes),
+        "left_out": text.left_out,
         "weight_limit": settings.weight_limit,
-        "share_past_limit": float(np.maximum(sizes - settings.weight_limit, 0).sum() / sizes.sum()),
+        "share_past_limit": intervals.share_past_limit(sizes, settings.weight_limit),
         "models": sides,
-        "fingerprint": store.text_fingerprint,
-        "assumptions": standing.assumptions,
-        "counted_as": standing.counted_as,
-        "read_limit": store.manifest.get("read_limit"),
+        "fingerprint": text.store.text_fingerprint,
+        "assumptions": text.conditions.assumptions,
+        "counted_as": text.conditions.counted_as,
+        "read_limit": text.store.manifest.get("read_limit"),
         "near_copies": None,
-        "notes": seen_text.on_copies(text) + _notes(w, sides),
+        "notes": text.counted.notes_on_copies() + _notes(weights, sides),
     }
-    return {"statement": _statement(report)} | report
+    return typed(Comparison, {"statement": _statement(report)} | report)
 
 
-def _held_out(
-    models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig
-) -> tuple[Counted, data.Store, assumptions.Standing, int]:
-    """What no model or tokenizer is known to have seen; its store; the assumptions; how many documents are left out."""
+def _find_text(models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig) -> _Text:
     if sources:
         store = data.prepared_store(sources) or data.open_store(
             sources, reading, _reading_tokenizer(models, sources, reading)
         )
-        tokenizer, unseen = store.tokenizer, seen_text.other_text(models, store)
+        tokenizer, unseen = store.tokenizer, held_out.unseen_by_models(models, store)
     else:
-        first = next((model for model in models if model.run), None)
-        require(first is not None, "Neither model was trained here, so there is no test split. Give --data SOURCE.")
-        assert first is not None and first.run is not None
-        corpus = data.reopen_corpus(first.run.path, first.run_config().data)
+        run = next((model.run for model in models if model.run), None)
+        require(run is not None, "Neither model was trained here, so there is no test split. Give --data SOURCE.")
+        assert run is not None
+        corpus = data.reopen_corpus(run.path, run.read_config().data)
         store, tokenizer = corpus.test_store, corpus.tokenizer
-        unseen = seen_text.other_text(models, store, corpus.held_out)
+        unseen = held_out.unseen_by_models(models, store, corpus.held_out)
     require(
         unseen.held_out.target != "held_out_contexts",
         "The text is pieces of a long file, which are not independent. Give it as separate documents.",
     )
     documents = unseen.held_out.documents
     for model in models:
-        documents = documents.select(slice(unfitted(documents, model.tokenizer)))
-    text = Counted(documents, tokenizer)
-    standing = assumptions.other_text(unseen.held_out, counted_documents=text.size()[0])
-    require(standing.refusal is None, f"{standing.refusal}")
-    return text, store, standing, unseen.left_out + len(unseen.held_out.documents) - text.size()[0]
+        documents = documents.select(slice(held_out.unseen_by_tokenizer(documents, model.tokenizer)))
+    counted = CountedDocuments(documents, tokenizer)
+    count = counted.size().documents
+    conditions = assumptions.of_other_text(unseen.held_out, documents=count)
+    require(conditions.refusal is None, f"{conditions.refusal}")
+    return _Text(counted, store, conditions, left_out=unseen.left_out + len(unseen.held_out.documents) - count)
 
 
 def _reading_tokenizer(models: Sequence[LanguageModel], sources: Sequence[str], reading: DataConfig) -> data.Tokenizer:
@@ -133,48 +130,60 @@ def _reading_tokenizer(models: Sequence[LanguageModel], sources: Sequence[str], 
     return models[0].tokenizer
 
 
-def _texts(documents: data.Documents, store: data.Store, tokenizer: data.Tokenizer) -> list[str]:
-    texts = [tokenizer.decode(documents[index][1:-1]) for index in range(len(documents))]
+def _score(
+    models: Sequence[LanguageModel], scorers: Sequence[Scorer], text: _Text, settings: Settings
+) -> tuple[Float[np.ndarray, "documents"], Float[np.ndarray, "2 documents"]]:
+    """Each document's bytes, and its bits per byte under each model, until the settings' goal is reached."""
+    sizes, costs = np.empty(0), np.empty((2, 0))
+    advance = progress.counter("scoring both", text.counted.size().tokens)
+    for block in text.counted.growing_blocks():
+        for chosen in np.array_split(np.arange(len(block)), min(len(block), 1 + block.tokens // _TOKENS_AT_ONCE)):
+            part = block.select(chosen)
+            strings = _decoded(part, text.store, text.counted.tokenizer)
+            size = np.array([len(each.encode()) for each in strings])
+            bits = np.array([_bits(*each, strings, part) for each in zip(models, scorers, strict=True)])
+            sizes, costs = np.append(sizes, size), np.hstack([costs, bits / size])
+            advance(part.tokens - len(part))
+        if settings.width or settings.until_decided:
+            so_far = _gain(costs, sizes, settings, CAP)
+            decided = so_far.winner is not None or not settings.until_decided
+            if hosts.gather(decided and so_far.upper - so_far.lower <= (settings.width or math.inf))[0]:
+                break
+    return sizes, costs
+
+
+def _decoded(documents: data.Documents, store: data.Store, tokenizer: data.Tokenizer) -> list[str]:
+    strings = [tokenizer.decode(documents[index][1:-1]) for index in range(len(documents))]
     if isinstance(tokenizer, data.ByteTokenizer):
-        return texts
-    for text, content_hash in zip(texts, store.content_hashes(documents), strict=True):
+        return strings
+    for string, content_hash in zip(strings, store.content_hashes(documents), strict=True):
         require(
-            getattr(make_document(text, Cut.WHOLE), "content_hash", None) == content_hash,
+            getattr(make_document(string, Cut.WHOLE), "content_hash", None) == content_hash,
             "The text cannot be read back from its tokens, since the tokenizer changed it. Give it with --data.",
         )
-    return texts
+    return strings
 
 
-def _encoded(tokenizer: data.Tokenizer, texts: list[str], documents: data.Documents) -> data.Documents:
-    """`documents`, whose text is `texts`, in another tokenizer's tokens."""
-    bodies = tokenizer.encode_batch(texts)
+def _bits(model: LanguageModel, scorer: Scorer, strings: list[str], documents: data.Documents) -> np.ndarray:
+    """Each string's code length; infinite if its tokens do not give it back, so that dropping text gains nothing."""
+    tokenizer = model.tokenizer
+    bodies = tokenizer.encode_batch(strings)
     ids = [np.concatenate([[tokenizer.bos_id], body, [tokenizer.eos_id]]).astype(np.uint32) for body in bodies]
     lengths = np.array([len(each) for each in ids])
-    return data.Documents(np.concatenate(ids), documents.hashes, lengths.cumsum() - lengths, lengths, documents.cuts)
+    own = data.Documents(np.concatenate(ids), documents.hashes, lengths.cumsum() - lengths, lengths, documents.cuts)
+    round_trips = [tokenizer.decode(own[index][1:-1]) == string for index, string in enumerate(strings)]
+    nats = measurement.score_documents(scorer, model.params, own, protocols.CURRENT).nats
+    return np.where(round_trips, nats / math.log(2), np.inf)
 
 
-def _bits(model: LanguageModel, scorer: Scorer, texts: list[str], documents: data.Documents) -> np.ndarray:
-    """Each text's code length; infinite if its tokens do not give it back, so that dropping text gains nothing."""
-    own = _encoded(model.tokenizer, texts, documents)
-    kept = [model.tokenizer.decode(own[index][1:-1]) == text for index, text in enumerate(texts)]
-    return np.where(kept, scorer.scores(model.params, own).sums[:, 0] / math.log(2), np.inf)
-
-
-def _gains(costs: np.ndarray, sizes: np.ndarray, settings: Settings) -> Report:
-    x, w = np.subtract(*costs.clip(0, CAP)), document_intervals.weights(sizes, settings.weight_limit)
-
-    def interval(limit: float) -> Report:
-        values, delta = x.clip(-limit, limit), settings.delta / (1 + settings.clipped)
-        lower, upper = mean_interval(values, w, low=-limit, high=limit, delta=delta)
-        winner = "B" if lower > 0 else "A" if upper < 0 else None
-        return {"gain": float(np.average(values, weights=w)), "lower": lower, "upper": upper, "winner": winner}
-
-    return interval(CAP) | ({"clipped_gain": interval(CLIP) | {"clip": CLIP}} if settings.clipped else {})
-
-
-def _is_enough(found: Report, settings: Settings) -> bool:
-    decided = found["winner"] is not None or not settings.until_decided
-    return decided and found["upper"] - found["lower"] <= (settings.width or math.inf)
+def _gain(costs: np.ndarray, sizes: np.ndarray, settings: Settings, limit: float) -> Gain:
+    """The interval for B's mean gain, where no document's gain or loss counts as more than `limit`."""
+    gains = np.subtract(*costs.clip(0, CAP)).clip(-limit, limit)
+    weights = intervals.document_weights(sizes, settings.weight_limit)
+    delta = settings.delta / 2 if settings.clipped else settings.delta
+    lower, upper = mean_interval(gains, weights, low=-limit, high=limit, delta=delta)
+    winner = "B" if lower > 0 else "A" if upper < 0 else None
+    return Gain(gain=float(np.average(gains, weights=weights)), lower=lower, upper=upper, winner=winner)
 
 
 def _statement(report: Report) -> str:
@@ -201,14 +210,14 @@ def _statement(report: Report) -> str:
     )
 
 
-def _notes(w: np.ndarray, sides: Report) -> list[str]:
+def _notes(weights: np.ndarray, sides: Report) -> list[str]:
     found = [
         f"{name}'s tokenizer does not give back {side['not_round_tripped']:,} of the documents, which cost it "
         f"{CAP:g} bits per byte."
         for name, side in sides.items()
         if side["not_round_tripped"]
     ]
-    if w.mean() < 0.1:
+    if weights.mean() < 0.1:
         found.append(
             "The documents are short beside --weight-limit, which widens the interval. It must be chosen from what "
             "you know of the source: if you try G values, divide --delta by G."

@@ -1,125 +1,232 @@
-"""Search for the file that gives the least certificate. Only training documents are looked at."""
+"""Bounds from training text alone: compress a run into one file, whose size pays for its having seen that text."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
-from collections.abc import Callable
-from typing import Any
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from jax.sharding import Mesh
 
+import jaxntp
 from jaxntp import data, hosts, progress
-from jaxntp.batch import Batch
-from jaxntp.bounds.concentration import KNOTS
-from jaxntp.certificates import compression_bounds
-from jaxntp.certificates.counted_documents import Counted
-from jaxntp.certificates.quantization import WIDEST_SHARE, Quantizer, Ranks
-from jaxntp.certificates.scorer import Scorer, Tally, widths
-from jaxntp.config import Config
-from jaxntp.hardware.memory import rows_per_pass
-from jaxntp.hardware.mesh import host_rows, place_batch
-from jaxntp.model.execution import Execution
+from jaxntp.certificates import (
+    assumptions,
+    bundle,
+    compression_bounds,
+    compression_search,
+    headline,
+    held_out,
+    intervals,
+    measurement,
+    own_weights,
+    protocols,
+)
+from jaxntp.certificates.compression_bounds import Tally
+from jaxntp.certificates.held_out import CountedDocuments
+from jaxntp.certificates.measurement import DocumentScores
+from jaxntp.certificates.protocols import Protocol
+from jaxntp.certificates.results import CompressionCertificate, Report, Withheld, typed
+from jaxntp.certificates.sentences import OWN_WEIGHTS
+from jaxntp.config import Config, MeshConfig
+from jaxntp.config.checks import require
+from jaxntp.errors import UserError
+from jaxntp.hardware.mesh import build_mesh, param_shardings
+from jaxntp.model.decoder import Params, count_params
 from jaxntp.runs import compressed
+from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
-
-_log = logging.getLogger(__name__)
-
-_LADDER = (Ranks(1, 1), Ranks(WIDEST_SHARE, 1), Ranks(WIDEST_SHARE, WIDEST_SHARE), Ranks(16, 16), Ranks(64, 64))
-"""Descended for as long as the estimate improves."""
-_TRIAL_SHARE = 10
-_SAMPLE_TOKENS = 2**16
-_TUNING_DOCUMENTS = 2**20
-_TOKENS_PER_DEVICE = 2**14
-_LEAST_STEPS, _MOST_STEPS = 50, 2000
+from jaxntp.runs.model_loader import Base, decoded, load_base, load_sharded
 
 
-def default_steps(config: Config) -> int:
-    """Half of the run's own, within limits."""
-    return min(max((config.train.steps or 0) // 2, _LEAST_STEPS), _MOST_STEPS)
+class Locations(NamedTuple):
+    """Where the files that a run names are now, if they have moved."""
+
+    train: Sequence[str] = ()
+    test: Sequence[str] = ()
+    base: str | None = None
+    """The frozen base of a fine-tune."""
+    weights: str | None = None
+    """The run's own weights, when a bundle is verified away from them."""
 
 
-def compress(
-    model: LanguageModel,
-    train: Counted,
-    scorer: Scorer,
-    execution: Execution,
+class RunInputs(NamedTuple):
+    """What a run or its bundle names, opened again."""
+
+    config: Config
+    corpus: data.Corpus
+    mesh: Mesh
+    base: Base | None
+
+    def counted_train(self, declared: Report) -> CountedDocuments:
+        ends = declared.get("base_saw_hashes")
+        seen_by_base = (int(ends[0], 16), int(ends[1], 16)) if ends else None
+        return CountedDocuments(self.corpus.train, self.corpus.tokenizer, seen_by_base)
+
+
+def certify_compression(
+    run: RunFolder,
+    locations: Locations,
+    settings: own_weights.Settings,
     *,
-    batch_size: int,
-    steps: int,
-) -> tuple[bytes, list[dict[str, Any]]]:
-    """The file, and what was tried. Whatever is chosen here shows in the file, so its size pays for the choice."""
-    if execution.dtype == jnp.float16:  # the tuning has no loss scale
-        execution = scorer.execution
-    size = train.size()
-    # The order of the content hashes is a random one.
-    pool = train.documents.select(slice(_TUNING_DOCUMENTS))
-    rows = data.scoring_rows(pool, model.context, "pack")
-    sample = sample_windows(pool, model.context, _SAMPLE_TOKENS)
-    batch_at, microbatch = _batches(rows, model, execution, batch_size)
-    deviation = _deviation(scorer.tally(model.params, [sample]), model.config.vocabulary)
-    quantizer = Quantizer(model.config, execution, microbatch, size[1], deviation)
-
-    def attempt(ranks: Ranks, steps: int, stage: str) -> tuple[bytes, dict[str, Any]]:
-        state = quantizer.tune(quantizer.start(model.params, ranks), batch_at, steps, progress.counter(stage, steps))
-        content = compressed.encode(compressed.Compressed(model.config, model.context, quantizer.rounded(state)))
-        params = jax.device_put(compressed.decode(content).params(), jax.tree.map(lambda x: x.sharding, model.params))
-        value = estimate(stage, content, scorer.tally(params, [sample]), size, model.config.vocabulary)
-        return content, {"rank_divisors": ranks._asdict(), "steps": steps, "bytes": len(content), "estimate": value}
-
-    tried: list[tuple[bytes, dict[str, Any]]] = []
-    chosen = _LADDER[0]
-    for ranks in _LADDER:
-        tried.append(attempt(ranks, steps // _TRIAL_SHARE, f"trying {_described(ranks)}"))
-        if len(tried) > 1 and tried[-1][1]["estimate"] >= tried[-2][1]["estimate"]:
-            break
-        chosen = ranks
-    tried.append(attempt(chosen, steps, f"fine-tuning {_described(chosen)}"))
-    return min(tried, key=lambda each: each[1]["estimate"])[0], [trial for _, trial in tried]
-
-
-def estimate(stage: str, content: bytes, sample: Tally, size: tuple[int, int], vocab_size: int) -> float:
-    """Freedman's bound for a file, if all the documents and tokens that `size` counts are like the sample."""
-    as_if_all = dataclasses.replace(sample, documents=size[0], tokens=size[1])
-    bound = compression_bounds.certificate(
-        "freedman", as_if_all, None, file_bytes=len(content), vocab_size=vocab_size, delta=0.05
+    step: int | None = None,
+    steps: int | None = None,
+    fsdp: int = 1,
+) -> CompressionCertificate:
+    """Certify the checkpoint of `step` and a compressed copy of it, fine-tuned for `steps`. Writes the run's bundle."""
+    _require_compressible(run.read_config(), steps)
+    try:
+        inputs = open_inputs(run, locations, fsdp)
+    except UserError as error:
+        remedy = " To certify on other text, give --no-compress." if locations.train else ""
+        raise UserError(f"{error}{remedy}") from None
+    (config, corpus, mesh, base), protocol = inputs, protocols.CURRENT
+    start = held_out.seen_by_starting_weights(config, corpus, run)
+    train = inputs.counted_train(start)
+    require(
+        train.size().documents > 0,
+        "The tokenizer may have been fitted on every training document, so nothing can be certified. "
+        "Train without data.tokenizer, or with data.tokenizer=bytes.",
     )
-    _log.info("%s: %s bytes, for a bound of about %.3f", stage, f"{len(content):,}", bound["value"])
-    return bound["value"]
+
+    model = load_sharded(run.path, functools.partial(param_shardings, mesh=mesh), step)
+    scorer = measurement.exact_scorer(model, mesh, protocol)
+    own = own_weights.measure(model, scorer, held_out.of_run(protocol, config, corpus, start), settings)
+    weights, trials = compression_search.search(model, config, base, train, scorer, steps)
+    hosts.require_same("the compressed weights' hash", hashlib.sha256(weights).hexdigest())
+    declared = start | {
+        "finished": model.step == config.train.steps,
+        "step": model.step,
+        "test_loss": own.scores and own.scores.loss,
+        "own_weights": own.declared | measurement.identity(model),
+        "search": trials,
+        "jaxntp": jaxntp.__version__,
+    }
+    del model  # The decoded model needs its memory.
+
+    certificate = certificate_of_file(weights, own.scores, inputs, protocol, settings.delta, declared)
+    require(
+        hosts.from_first(lambda: run.read_config().train.steps) == config.train.steps,
+        f"{run.path} was lengthened meanwhile. The run that it held is in shorter/{config.train.steps}; certify that.",
+    )
+    hosts.on_first(lambda: bundle.write(run, config, corpus, weights, own.scores, certificate))
+    return certificate
 
 
-def sample_windows(pool: data.Documents, length: int, tokens: int) -> data.Documents:
-    """Windows from all over the pool, each as a document of its own, so that a few long ones do not fill the sample."""
-    windows = -(-(pool.lengths.astype(np.int64) - 1) // length)
-    count = min(windows.sum(), -(-tokens * windows.sum() // (pool.tokens - len(pool))))
-    picks = np.linspace(0, windows.sum() - 1, count).astype(np.int64)
-    owners = np.searchsorted(windows.cumsum(), picks, "right")
-    chosen, skipped = pool.select(owners), (picks - (windows.cumsum() - windows)[owners]) * length
-    lengths = np.minimum(chosen.lengths - skipped, length + 1)
-    return dataclasses.replace(chosen, starts=chosen.starts + skipped, lengths=lengths)
+def certificate_of_file(
+    weights: bytes,
+    own_scores: DocumentScores | None,
+    inputs: RunInputs,
+    protocol: Protocol,
+    delta: float,
+    declared: Report,
+) -> CompressionCertificate:
+    """Decode the compressed `weights`, score both splits with them, and prove the bounds. `verify` repeats this.
+
+    `own_scores` and `declared` are what only the run could tell. The second is copied into the result as it is.
+    """
+    config, corpus, mesh, base = inputs
+    shape, context, params = decoded(weights, base, functools.partial(param_shardings, mesh=mesh))
+    scorer = measurement.exact_scorer(LanguageModel(shape, params, corpus.tokenizer, context), mesh, protocol)
+    audit = measurement.audit(scorer, params, protocol)
+    text, train_split = held_out.of_run(protocol, config, corpus, declared), inputs.counted_train(declared)
+
+    def tally(params: Params, split: CountedDocuments, what: str) -> Tally:
+        advance = progress.counter(f"scoring {what}", split.size().tokens)
+        keep = base is not None and split is train_split
+        return compression_bounds.tally(scorer, params, split, protocol, advance, keep_documents=keep)
+
+    train = tally(params, train_split, "the train split")
+    test = tally(params, text.test, "the test split") if text.test.size().tokens else None
+    of_base = tally(base.model.params, train_split, "the base") if base else None
+    report: Report = {
+        "format_version": bundle.FORMAT_VERSION,
+        "uniform": math.log(shape.vocabulary),
+        "unigram": own_weights.unigram_loss(corpus.train, corpus.test, shape.vocabulary),
+        "test_loss": declared.get("test_loss"),
+        "delta": delta,
+        "bounds": [],
+        "withheld": [],
+        "compressed": {
+            "bytes": len(weights),
+            "sha256": hashlib.sha256(weights).hexdigest(),
+            "parameters": count_params(shape),
+            "code_length": compression_bounds.code_length(protocol, len(weights)),
+            "train_loss": train.loss,
+            "test_loss": test and test.loss,
+            "causal": audit.causal,
+        },
+        "counted": {"train": train_split.counts(), "test": text.test.counts()},
+        "fingerprints": {"corpus": corpus.fingerprint, "tokenizer": corpus.tokenizer.fingerprint},
+        "grids": {"smoothing": list(protocol.smoothings), "freedman": list(protocol.bets), "top": list(protocol.tops)},
+        "protocol": protocol.record(),
+        "declared": declared,
+    }
+    if base and of_base:
+        smoothed = of_base.by_token[: len(protocol.smoothings)].tolist()
+        losses = {"train_loss": of_base.loss, "smoothed_train_losses": smoothed}
+        report["compressed"]["base"] = {"sha256": base.sha256, **losses}
+
+    by_name = assumptions.by_bound(
+        protocol, config, corpus.record(), declared, test_documents=text.test.size().documents
+    )
+    for kind in protocol.kinds:
+        if kind.name in OWN_WEIGHTS or (kind.inequality == "betting" and base is None):
+            continue  # The first are proved below, and the second are only for a change to a frozen base.
+        conditions = by_name[kind.name].after_audit(audit.leak)
+        if conditions.refusal is not None:
+            report["withheld"].append(Withheld(name=kind.name, target=kind.target, reason=conditions.refusal))
+            continue
+        if kind.inequality == "betting":
+            assert of_base is not None
+            bound = compression_bounds.bound_on_change(
+                kind.name, train, of_base, file_bytes=len(weights), vocab_size=text.vocab_size, delta=delta
+            )
+        else:
+            sizes = {"file_bytes": len(weights), "vocab_size": shape.vocabulary, "in_use": text.vocab_size}
+            bound = compression_bounds.bound_on_model(kind.name, train, test, delta=delta, **sizes)
+        bound["assumptions"] = conditions.assumptions
+        if kind.name == "gain":
+            report["gain"] = bound
+        else:
+            report["bounds"].append(bound)
+
+    if protocol.covers_own_weights:
+        own = intervals.for_own_weights(
+            protocol, own_scores, text.conditions, declared["own_weights"], vocab_size=text.vocab_size, delta=delta
+        )
+        report |= own | {key: report[key] + own[key] for key in ("bounds", "withheld")}
+        report["near_copies"] = text.near_copies
+    report["notes"] = [*text.notes, *assumptions.notes_on_compression(report, config)]
+    return typed(CompressionCertificate, headline.leading(report) | report)
 
 
-def _batches(
-    rows: data.Rows, model: LanguageModel, execution: Execution, batch_size: int
-) -> tuple[Callable[[int], Batch], int]:
-    """About as large as the run's own, and the rows of one pass."""
-    mesh, shards = execution.mesh, execution.row_shards
-    assert mesh is not None
-    per_device = max(1, min(batch_size // shards, _TOKENS_PER_DEVICE // rows.length))
-    per_pass = min(per_device, *hosts.gather(rows_per_pass(model.config, rows.length, execution)))
-    size = per_device // per_pass * per_pass * shards
-    batch_at = data.training_batches(rows, batch_size=size, seed=0, part=host_rows(mesh, size))
-    return lambda step: place_batch(batch_at(step), mesh), per_pass * shards
+def open_inputs(folder: RunFolder, locations: Locations, fsdp: int, corpus_of: RunFolder | None = None) -> RunInputs:
+    """`folder` is a run or a bundle. A bundle holds no tokens, so `corpus_of` may name the run that keeps them."""
+    config = folder.read_config()
+    require(bool(config.data.test) or not locations.test, "This run has no data.test, so leave out --test-data.")
+    require(config.train.freezes_base or not locations.base, "This run has no frozen base, so leave out --base.")
+    reading = dataclasses.replace(config.data, test=tuple(locations.test) or config.data.test)
+    corpus = hosts.together(lambda: data.reopen_corpus((corpus_of or folder).path, reading, sources=locations.train))
+    mesh, base = build_mesh(MeshConfig(fsdp=fsdp), config.model), None
+    if config.train.freezes_base:
+        train = dataclasses.replace(config.train, init_from=locations.base or config.train.init_from)
+        config = dataclasses.replace(config, train=train)
+        base = load_base(train.init_from, functools.partial(param_shardings, mesh=mesh))
+    return RunInputs(config, corpus, mesh, base)
 
 
-def _deviation(tally: Tally, vocab_size: int) -> float:
-    shares = tally.surprises[0] / tally.tokens
-    return max(0.1, widths(tally.protocol, vocab_size)[0] * float(np.sqrt(shares @ KNOTS**2)))
-
-
-def _described(ranks: Ranks) -> str:
-    if ranks.layers == 1:
-        return "full rank"
-    return f"rank 1/{ranks.layers}" + (" in the layers" if ranks.embeddings == 1 else " throughout")
+def _require_compressible(config: Config, steps: int | None) -> None:
+    hosts.together(compressed.entropy_coder)
+    count = count_params(config.model)
+    require(
+        count <= compressed.MOST_PARAMETERS or config.train.freezes_base,
+        f"{count:,} parameters are more than the 2^33 that can be compressed. Give --no-compress.",
+    )
+    require(
+        steps is None or not config.train.freezes_base,
+        "A change to a frozen base is only rounded, not fine-tuned, so leave out --steps.",
+    )

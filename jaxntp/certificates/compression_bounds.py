@@ -1,28 +1,96 @@
-"""From tallies and a code length to certificates, as data that JSON can hold."""
+"""From a compressed model's losses on its training text, and its file's size, to bounds. See docs/theory.md."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
+from jaxntp import data, hosts
 from jaxntp.bounds import concentration
+from jaxntp.certificates import intervals, measurement
+from jaxntp.certificates.measurement import Advance, DocumentScores
 from jaxntp.certificates.protocols import Kind, Protocol
-from jaxntp.certificates.scorer import Tally, widths
+from jaxntp.certificates.results import Bound, Report, UpperBound
+from jaxntp.config.checks import require
+from jaxntp.model.decoder import Params
+from jaxntp.scoring.scorer import NOT_FINITE, Scorer, TokenScores
 
 
-class _Inequality(NamedTuple):
-    steps: int
-    bits: float
-    empirical: np.ndarray
-    gap: Callable[[int, float], float]
-    """Of a measure, at a delta."""
-    chosen_on: np.ndarray
-    """The training losses by which the smoothing is chosen."""
-    measured: np.ndarray | None
-    """On the test split, weighted as the target is."""
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """A model's means over a split, in memory that does not grow with the split.
+
+    The measures are, in order: the loss at each of the protocol's smoothings, its top-k errors, and the plain loss.
+    """
+
+    protocol: Protocol
+    documents: int
+    tokens: int
+    by_token: Float[np.ndarray, "measures"]
+    by_document: Float[np.ndarray, "measures"]
+    """The mean over documents of each one's own mean."""
+    surprises: Float[np.ndarray, "measures-1 knots"]
+    """For each measure but the plain loss, a histogram of how tokens differed from the model's own forecast."""
+    scores: DocumentScores | None = None
+    """Each document's own scores, if they were kept."""
+
+    @property
+    def loss(self) -> float:
+        return float(self.by_token[-1])
+
+
+def tally(
+    scorer: Scorer,
+    params: Params,
+    blocks: Iterable[data.Documents],
+    protocol: Protocol,
+    advance: Advance = None,
+    *,
+    keep_documents: bool = False,
+) -> Tally:
+    """Score the documents of all the blocks."""
+    kept = []
+
+    def parts() -> Iterator[tuple[TokenScores, np.ndarray]]:
+        for block in blocks:
+            sums = measurement.empty_sums(block, protocol)
+            for scores, owners in scorer.token_scores(params, block, advance):
+                sums.add(scores, owners)
+                yield scores, block.lengths[owners] - 1
+            if keep_documents:
+                kept.append(DocumentScores.of(sums, block))
+
+    found = add_up(parts(), protocol, scorer.vocab_size)
+    return dataclasses.replace(found, scores=DocumentScores.joined(kept)) if kept else found
+
+
+def add_up(parts: Iterable[tuple[TokenScores, np.ndarray]], protocol: Protocol, vocab_size: int) -> Tally:
+    """Sum over all hosts. A part is some tokens' scores, and the number of tokens in each one's document."""
+    measures = len(protocol.smoothings) + len(protocol.tops)
+    totals, sums, surprises = np.zeros(2), np.zeros((2, measures + 1)), np.zeros((measures, len(concentration.KNOTS)))
+    for scores, document_tokens in parts:
+        if not np.isfinite(scores).all():  # Refused below, so that every host raises the error together.
+            sums += np.nan
+            continue
+        values, histograms = _measures(scores, protocol, vocab_size)
+        weights = np.stack([np.ones(len(document_tokens)), 1 / document_tokens])
+        totals += weights.sum(1)
+        sums += (weights[:, None] * values).sum(2)
+        surprises += histograms
+    totals, sums, surprises = (np.sum(hosts.gather(each.tolist()), axis=0) for each in (totals, sums, surprises))
+    require(np.isfinite(sums).all(), NOT_FINITE)
+    tokens, documents = map(round, totals)
+    return Tally(protocol, documents, tokens, sums[0] / tokens, sums[1] / documents, surprises)
+
+
+def widths(protocol: Protocol, vocab_size: int) -> list[float]:
+    """The range of each measure but the plain loss."""
+    return [concentration.loss_width(alpha, vocab_size) for alpha in protocol.smoothings] + [1.0] * len(protocol.tops)
 
 
 def code_length(protocol: Protocol, file_bytes: int) -> dict[str, float]:
@@ -35,7 +103,7 @@ def code_length(protocol: Protocol, file_bytes: int) -> dict[str, float]:
     }
 
 
-def certificate(
+def bound_on_model(
     name: str,
     train: Tally,
     test: Tally | None,
@@ -44,8 +112,11 @@ def certificate(
     vocab_size: int,
     delta: float,
     in_use: int | None = None,
-) -> dict[str, Any]:
-    """Under the tallies' protocol, whose statements share `delta`. A guess is among the tokens `in_use`."""
+) -> Bound:
+    """The bound that the tallies' protocol calls `name`, at the smoothing that makes it least.
+
+    The model has `vocab_size` logits, of which the tokenizer has `in_use`. Guessing chooses among those.
+    """
     protocol, choices = train.protocol, in_use or vocab_size
     kind, ranges = protocol.kind(name), widths(protocol, vocab_size)
     inequality = _inequality(kind, train, test, sum(code_length(protocol, file_bytes).values()), ranges)
@@ -54,39 +125,63 @@ def certificate(
         key=lambda index: inequality.chosen_on[index] + inequality.gap(index, kind.delta("loss", delta)),
     )
 
-    def statement(about: str, measure: int, guessing: float) -> dict[str, Any]:
+    def bound_on(about: str, measure: int, guessing: float) -> UpperBound:
         share = kind.delta(about, delta)
-        terms = {"empirical": float(inequality.empirical[measure]), "gap": inequality.gap(measure, share)}
-        value = sum(terms.values())
-        measured = None if inequality.measured is None else float(inequality.measured[measure])
-        return {
-            "value": value,
-            "vacuous": value >= guessing,
-            "terms": terms,
-            "guessing": guessing,
-            "measured": measured,
-            "delta": share,
-        }
+        empirical, gap = float(inequality.empirical[measure]), inequality.gap(measure, share)
+        return UpperBound(
+            value=empirical + gap,
+            vacuous=empirical + gap >= guessing,
+            terms={"empirical": empirical, "gap": gap},
+            guessing=guessing,
+            measured=None if inequality.measured is None else float(inequality.measured[measure]),
+            delta=share,
+        )
 
-    errors = {
-        f"top_{top}_error": statement(f"top_{top}_error", measure, max(0.0, 1 - top / choices))
-        for measure, top in enumerate(protocol.tops, len(protocol.smoothings))
-    }
-    return {
-        "name": name,
-        "kind": "certificate",
-        "target": kind.target,
-        **statement("loss", best, math.log(choices)),
-        "samples": inequality.steps,
-        "bits": inequality.bits,
-        "smoothing": protocol.smoothings[best],
-        "width": ranges[best],
-        **errors,
-    }
+    bound = Bound(
+        name=name,
+        kind="certificate",
+        target=kind.target,
+        **bound_on("loss", best, math.log(choices)),
+        samples=inequality.steps,
+        bits=inequality.bits,
+        smoothing=protocol.smoothings[best],
+        width=ranges[best],
+    )
+    for measure, top in enumerate(protocol.tops, len(protocol.smoothings)):
+        bound[f"top_{top}_error"] = bound_on(f"top_{top}_error", measure, max(0.0, 1 - top / choices))
+    return bound
+
+
+def bound_on_change(name: str, tuned: Tally, base: Tally, *, file_bytes: int, vocab_size: int, delta: float) -> Report:
+    """`training_betting` or `gain`, for a change to a frozen base. The tallies must have kept their documents."""
+    assert tuned.scores is not None and base.scores is not None
+    protocol, length = tuned.protocol, code_length(tuned.protocol, file_bytes)
+    bits = length["file"] + length["length"]  # Nothing is smoothed, so no smoothing is paid for.
+    if name == "gain":
+        return intervals.gain_over_base(
+            protocol, base.scores, tuned.scores, vocab_size=vocab_size, delta=delta, bits=bits
+        )
+    return intervals.betting_interval(protocol, tuned.scores, vocab_size=vocab_size, delta=delta, name=name, bits=bits)
+
+
+class _Inequality(NamedTuple):
+    steps: int
+    bits: float
+    empirical: np.ndarray
+    gap: Callable[[int, float], float]
+    """Takes a measure's index and a delta."""
+    chosen_on: np.ndarray
+    """The training losses by which the smoothing is chosen."""
+    measured: np.ndarray | None
+    """On the test split, weighted as the target is."""
 
 
 def _inequality(kind: Kind, train: Tally, test: Tally | None, bits: float, ranges: list[float]) -> _Inequality:
-    def hoeffding(steps: int, bits: float, empirical: np.ndarray, chosen_on: np.ndarray, measured: Any) -> _Inequality:
+    """New certificates use only Freedman's. The others are in stored ones, which must still verify."""
+
+    def hoeffding(
+        steps: int, bits: float, empirical: np.ndarray, chosen_on: np.ndarray, measured: np.ndarray | None
+    ) -> _Inequality:
         def gap(measure: int, delta: float) -> float:
             return concentration.hoeffding_gap(ranges[measure], bits=bits, steps=steps, delta=delta)
 
@@ -98,16 +193,32 @@ def _inequality(kind: Kind, train: Tally, test: Tally | None, bits: float, range
             ranges[measure], surprises, bits=bits, steps=train.tokens, delta=delta, bets=bets
         )
 
+    test_by_token, test_by_document = (test.by_token, test.by_document) if test else (None, None)
     match kind.inequality, kind.split, kind.target:
+        case "freedman", "train", "training_contexts":
+            return _Inequality(train.tokens, bits, train.by_token, freedman_gap, train.by_token, test_by_token)
         case "hoeffding", "test", "fresh_documents":
             assert test is not None
-            return hoeffding(test.documents, 0.0, test.by_document, train.by_document, test.by_document)
+            return hoeffding(test.documents, 0.0, test.by_document, train.by_document, test_by_document)
         case "hoeffding", "train", "fresh_documents":
-            return hoeffding(train.documents, bits, train.by_document, train.by_document, test and test.by_document)
+            return hoeffding(train.documents, bits, train.by_document, train.by_document, test_by_document)
         case "azuma", "train", "training_contexts":
             bits += train.protocol.count_bits
-            return hoeffding(train.tokens, bits, train.by_token, train.by_token, test and test.by_token)
-        case "freedman", "train", "training_contexts":
-            measured = None if test is None else test.by_token
-            return _Inequality(train.tokens, bits, train.by_token, freedman_gap, train.by_token, measured)
+            return hoeffding(train.tokens, bits, train.by_token, train.by_token, test_by_token)
     raise ValueError(f"Nothing proves {kind}.")
+
+
+def _measures(
+    scores: TokenScores, protocol: Protocol, vocab_size: int
+) -> tuple[Float[np.ndarray, "measures tokens"], np.ndarray]:
+    """Each measure of each token, and a histogram of how each bounded one differed from its forecast."""
+    values = [concentration.smoothed_loss(scores.log_probability, alpha, vocab_size) for alpha in protocol.smoothings]
+    values += [scores.rank > top for top in protocol.tops]
+    forecasts = [scores.entropy - np.log1p(-alpha) for alpha in protocol.smoothings]
+    forecasts += [scores.top_1_forecast if top == 1 else scores.top_k_forecast for top in protocol.tops]
+    least = [concentration.least_loss(alpha, vocab_size) for alpha in protocol.smoothings] + [0.0] * len(protocol.tops)
+    histograms = [
+        concentration.spread_on_knots((np.clip(forecast, low, low + width) - value) / width)
+        for value, forecast, low, width in zip(values, forecasts, least, widths(protocol, vocab_size), strict=True)
+    ]
+    return np.array([*values, -scores.log_probability]), np.array(histograms)

@@ -5,12 +5,9 @@ It is a function of a report's figures, so one that was stored before there were
 
 from __future__ import annotations
 
-from typing import Any
-
 from jaxntp.certificates import sentences
+from jaxntp.certificates.results import Headline, Report
 from jaxntp.certificates.sentences import counted, rounded_down, rounded_up, with_probability
-
-Report = dict[str, Any]
 
 KEYS = ("statement", "headline", "error_bar")
 """What `leading` gives."""
@@ -39,8 +36,8 @@ def leading(report: Report) -> Report:
     return dict(zip(KEYS, (found["statement"], found, bound.get("error_bar")), strict=True))
 
 
-def of(report: Report) -> Report:
-    """`{statement, target, measured, lower, upper, documents}`. What is not measured or not proved is None."""
+def of(report: Report) -> Headline:
+    """The headline of a certificate, or of the `certificate` in a run's summary."""
     if bound := next(iter(sentences.intervals(report)), None):
         figures = {
             "target": bound["target"],
@@ -49,14 +46,14 @@ def of(report: Report) -> Report:
             "upper": sentences.upper_end(bound),
             "documents": bound.get("documents", bound["samples"]),
         }
-        return {"statement": _statement(report, bound, figures), **figures}
+        return Headline(statement=_statement(report, bound, figures), **figures)
     refused = next((each for each in report["withheld"] if each["name"] in sentences.OWN_WEIGHTS), None)
     if refused is None:  # the first protocol covered only the compressed model
         statement, target = sentences.on_compressed(report), "fresh_documents"
     else:
         statement = f"Nothing is proved about this model's loss on held-out text. {refused['reason']}"
         target = refused["target"]
-    return {"statement": statement, "target": target, "measured": None, "lower": None, "upper": None, "documents": 0}
+    return Headline(statement=statement, target=target, measured=None, lower=None, upper=None, documents=0)
 
 
 def beside(report: Report) -> str:

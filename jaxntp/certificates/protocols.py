@@ -16,7 +16,7 @@ from jaxntp.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Kind:
-    """One certificate."""
+    """One bound that a protocol provides for."""
 
     name: str
     target: str

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-Report = dict[str, Any]
+from jaxntp.certificates.results import Report
 
 NOTABLE_SHARE = 0.01
-"""Of copies or near-copies."""
+"""A larger share of copies or near-copies is worth telling the reader."""
 _HOWEVER_OFTEN = "however often it occurs"
 OWN_WEIGHTS = ("betting", "test_freedman")
-"""The certificates that cover a model's own weights."""
+"""The bounds that cover a model's own weights."""
+_WITHHELD = {
+    "betting": "No interval for new documents",
+    "test_freedman": "No interval for the held-out text's own contexts",
+    "held_out": "No bound on the compressed model from the test documents",
+    "document": "No bound on the compressed model for new documents",
+    "training_betting": "No bound on the fine-tuned model for new documents from its training text",
+    "gain": "No bound on the gain over the base model",
+}
 
 
 def rounded_up(bound: float, digits: int) -> str:
@@ -33,7 +40,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def intervals(report: Report) -> list[Report]:
-    """Those of the model's own weights, if any. The first is the headline's."""
+    """The intervals for the model's own weights, if any. The first is the headline's."""
     return [each for each in report["bounds"] if each["name"] in OWN_WEIGHTS]
 
 
@@ -67,6 +74,12 @@ def on_confidence(report: Report) -> str:
         f"Each interval or bound holds by itself with probability at least 1 − {delta:g}. Any k of them hold together "
         f"with at least 1 − {delta:g}k, so do not pick the best."
     )
+
+
+def on_withheld(withheld: Report) -> str:
+    """Which bound is missing, and why."""
+    missing = _WITHHELD.get(withheld["name"], f"No bound from the training text alone ({withheld['name']})")
+    return f"{missing}. {withheld['reason']}"
 
 
 def label(bound: Report) -> str:

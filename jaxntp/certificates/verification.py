@@ -1,4 +1,4 @@
-"""Check a bundle as far as what is at hand allows, and say exactly how far that was. Every host calls."""
+"""Check a bundle as far as the files at hand allow, and say exactly how far that was."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from jaxntp import data, hosts, progress
-from jaxntp.certificates import bundle, context_interval, headline, own_weights, protocols, sentences
-from jaxntp.certificates.assumptions import Standing
-from jaxntp.certificates.compressed_model import Options, Report, Subject, computed, find_subject
+from jaxntp.certificates import bundle, compression, headline, held_out, intervals, measurement, protocols, sentences
+from jaxntp.certificates.assumptions import Conditions
+from jaxntp.certificates.compression import Locations, RunInputs
+from jaxntp.certificates.held_out import HeldOutText
+from jaxntp.certificates.measurement import DocumentScores
 from jaxntp.certificates.protocols import Protocol
-from jaxntp.certificates.scorer import Scorer, Scores
+from jaxntp.certificates.results import Report, Verification, typed
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
 from jaxntp.hardware.mesh import param_shardings
@@ -30,30 +32,59 @@ _EXACT = re.compile(r"grids\..*|.*delta|bounds\..*\.smoothing")
 """Figures that no rounding moves, and that may be smaller than the tolerance."""
 _NOT_CLAIMS = ("statement", "assumptions", "reason", "notes", "more_to_halve", "near_copies")
 """Prose, which a later release may word otherwise, a forecast, and a count that no bound rests on."""
-_DECLARED = (
+_TRUSTED = (
     "that the assumptions hold, which documents the tokenizer and any starting weights saw, that a prepared corpus is "
     "the text that its manifest names, or that delta and the weight limit were chosen beforehand"
 )
 _ARITHMETIC = f"the intervals for the run's own weights follow from {bundle.SCORES}"
 
 
+def verify_bundle(folder: RunFolder, locations: Locations, fsdp: int = 1) -> Verification:
+    """Check the bundle in `folder`, and write nothing.
+
+    Its hashes and its protocol need only the bundle. The compressed model's bounds need the corpus, and the scores of
+    the run's own weights need those weights too.
+    """
+    checks, changed = _Checks(), hosts.gather(bundle.changed_files(folder))[0]
+    if not checks.record(f"every file matches {bundle.SUMS}", [f"{x} does not match {bundle.SUMS}." for x in changed]):
+        return checks.result()
+    stored = bundle.read_report(folder)
+    if not checks.record("the protocol is a released one, unedited", _problems_of_form(stored)):
+        return checks.result()
+    protocol, run = protocols.named(stored["protocol"]["name"]), _run_around(folder, locations)
+    require(protocol.covers_own_weights or not locations.weights, "This bundle has no scores, so leave out --weights.")
+    hosts.together(compressed.entropy_coder)
+    # A run on strings has no source to read again, and keeps its tokens itself.
+    keeps_tokens = run is not None and not locations.train and not folder.read_config().data.training_sources
+    try:
+        inputs = compression.open_inputs(folder, locations, fsdp, run if keeps_tokens else None)
+    except UserError as error:
+        if locations.train or locations.test or locations.base:
+            raise
+        _check_arithmetic(checks, folder, stored, protocol)
+        checks.unchecked.append(f"No text was scored, so no loss in the bundle is confirmed. {error}")
+    else:
+        _check_against_corpus(checks, folder, stored, inputs, str(run.path) if run else locations.weights)
+    if protocol.headline and not checks.problems:
+        checks.record("the headline says what those figures do", _problems_of_headline(stored))
+    return checks.result()
+
+
 @dataclasses.dataclass
-class Verification:
+class _Checks:
+    """The fields of a `Verification`, as they are found."""
+
     problems: list[str] = dataclasses.field(default_factory=list)
-    """What was checked and is wrong."""
     checked: list[str] = dataclasses.field(default_factory=list)
-    """What was checked and is right."""
     unchecked: list[str] = dataclasses.field(default_factory=list)
-    """What the bundle's statements rest on, and could not be checked with what is at hand."""
-    trusted: str = _DECLARED
-    """What no check can show."""
-    recomputed: Report | None = None
+    trusted: str = _TRUSTED
     largest_difference: float | None = None
     own_weights_rescored: bool = False
+    recomputed: Report = dataclasses.field(default_factory=dict)
 
-    @property
-    def verified(self) -> bool:
-        return not self.problems and not self.unchecked
+    def result(self) -> Verification:
+        findings, verified = vars(self).copy(), not self.problems and not self.unchecked
+        return typed(Verification, {**findings.pop("recomputed"), "verified": verified, **findings})
 
     def record(self, what: str, problems: list[str]) -> bool:
         """Note one check, and say whether it passed."""
@@ -77,41 +108,14 @@ class Verification:
         self.record(what, problems)
 
 
-def verify(folder: RunFolder, options: Options) -> Verification:
-    """The hashes and the protocol need only the bundle, the compressed model the corpus, and the scores the weights."""
-    outcome, changed = Verification(), hosts.gather(bundle.changed_files(folder))[0]
-    if not outcome.record(f"every file matches {bundle.SUMS}", [f"{x} does not match {bundle.SUMS}." for x in changed]):
-        return outcome
-    stored = bundle.read_report(folder)
-    if not outcome.record("the protocol is a released one, unedited", _faults_of_form(stored)):
-        return outcome
-    protocol, run = protocols.named(stored["protocol"]["name"]), _run_around(folder, options)
-    require(protocol.covers_own_weights or not options.weights, "This bundle has no scores, so leave out --weights.")
-    hosts.together(compressed.entropy_coder)
-    keeps_tokens = run is not None and not options.train and not folder.read_config().data.training_sources
-    try:
-        subject = find_subject(folder, options, run if keeps_tokens else None)
-    except UserError as error:
-        if options.train or options.test or options.base:
-            raise
-        _check_arithmetic(outcome, folder, stored, protocol)
-        outcome.unchecked.append(f"No text was scored, so no loss in the bundle is confirmed. {error}")
-    else:
-        _check_against_corpus(outcome, folder, stored, subject, str(run.path) if run else options.weights)
-    if protocol.headline and not outcome.problems:
-        outcome.record("the headline says what those figures do", _faults_of_headline(stored))
-    return outcome
+def _run_around(folder: RunFolder, locations: Locations) -> RunFolder | None:
+    """The run that `locations` names, or else the one that the bundle lies in."""
+    run = RunFolder.at(locations.weights) if locations.weights else RunFolder(folder.path.parent)
+    is_run = bool(locations.weights or folder.path.name == bundle.FOLDER) and run.holds_run()
+    return run if hosts.gather(is_run)[0] else None
 
 
-def _run_around(folder: RunFolder, options: Options) -> RunFolder | None:
-    """The run that `options` names, or else the one that the bundle lies in."""
-    run = RunFolder.at(options.weights) if options.weights else RunFolder(folder.path.parent)
-    return (
-        run if hosts.gather(bool(options.weights or folder.path.name == bundle.FOLDER) and run.holds_run())[0] else None
-    )
-
-
-def _faults_of_form(stored: Report) -> list[str]:
+def _problems_of_form(stored: Report) -> list[str]:
     match stored:
         case {"delta": float(delta), "declared": dict(declared), "bounds": list()} if 0 < delta < 1:
             pass
@@ -130,8 +134,8 @@ def _faults_of_form(stored: Report) -> list[str]:
     return _edits(stored["protocol"], protocol)
 
 
-def _faults_of_headline(stored: Report) -> list[str]:
-    """Against the stored figures, since recomputed ones may round to another last digit."""
+def _problems_of_headline(stored: Report) -> list[str]:
+    """The headline is checked against the stored figures, since recomputed ones may round to another last digit."""
     try:
         wanted = headline.leading(stored)
     except (KeyError, TypeError, ValueError) as error:
@@ -141,51 +145,54 @@ def _faults_of_headline(stored: Report) -> list[str]:
     ]
 
 
-def _check_arithmetic(outcome: Verification, folder: RunFolder, stored: Report, protocol: Protocol) -> None:
-    """Without the corpus. Earlier bundles do not say how long their documents are, so theirs cannot be checked."""
+def _check_arithmetic(checks: _Checks, folder: RunFolder, stored: Report, protocol: Protocol) -> None:
+    """Without the corpus, check that the intervals follow from the stored scores.
+
+    Bundles of earlier protocols do not say how long their documents are, so theirs cannot be checked.
+    """
     if protocol.headline is None or not (claimed := sentences.intervals(stored)):
         return
-    standing = Standing([], None, stored.get("counted_as", "documents"))
-    if (scores := _stored_scores(folder, protocol, standing)) is None:
-        outcome.problems.append(f"{bundle.SCORES} and {bundle.TERMS} cannot be the scores of any documents.")
+    conditions = Conditions([], None, stored.get("counted_as", "documents"))
+    if (scores := _stored_scores(folder, protocol, conditions)) is None:
+        checks.problems.append(f"{bundle.SCORES} and {bundle.TERMS} cannot be the scores of any documents.")
         return
-    options: Report = {"vocab_size": data.load_tokenizer(folder.path).vocab_size, "delta": stored["delta"]}
-    found = own_weights.certificates(protocol, scores, standing, stored["declared"]["own_weights"], **options)
+    declared, vocab_size = stored["declared"]["own_weights"], data.load_tokenizer(folder.path).vocab_size
+    found = intervals.for_own_weights(
+        protocol, scores, conditions, declared, vocab_size=vocab_size, delta=stored["delta"]
+    )
     counted = {split: {"tokens": scores.tokens.sum()} for split in ("train", "test")}
-    outcome.compare(_ARITHMETIC, {"bounds": claimed}, {"bounds": found["bounds"]}, counted)
+    checks.compare(_ARITHMETIC, {"bounds": claimed}, {"bounds": found["bounds"]}, counted)
 
 
 def _check_against_corpus(
-    outcome: Verification, folder: RunFolder, stored: Report, subject: Subject, own: str | None
+    checks: _Checks, folder: RunFolder, stored: Report, inputs: RunInputs, own_weights: str | None
 ) -> None:
-    """`own` is where the run's own weights may be."""
+    """Compute the whole certificate again. `own_weights` is where the run's own weights may be."""
     protocol, declared = protocols.named(stored["protocol"]["name"]), stored["declared"]
     weights = (folder.path / compressed.NAME).read_bytes()
-    shape = subject.base.model.config if subject.base else compressed.decode(weights).config
-    fits = shape.vocabulary >= subject.corpus.tokenizer.vocab_size and subject.counted(declared)["train"].size()[0]
+    shape = inputs.base.model.config if inputs.base else compressed.decode(weights).config
+    fits = shape.vocabulary >= inputs.corpus.tokenizer.vocab_size and inputs.counted_train(declared).size().documents
     misfit = [] if fits else ["The compressed model does not fit the tokenizer and the corpus."]
-    if not outcome.record("the corpus and the tokenizer have the recorded fingerprints", misfit):
+    if not checks.record("the corpus and the tokenizer have the recorded fingerprints", misfit):
         return
-    scores, text = None, own_weights.of_run(protocol, subject.config, subject.corpus, declared)
-    if protocol.covers_own_weights and text.test.size()[0]:
+    scores, text = None, held_out.of_run(protocol, inputs.config, inputs.corpus, declared)
+    what = "the compressed model, decoded, audited and scored again, gives its bounds"
+    if protocol.covers_own_weights and text.test.size().documents:
         lengths = np.concatenate([block.lengths for block in text.test]).astype(np.int64) - 1
-        if (scores := _stored_scores(folder, protocol, text.standing, lengths)) is None:
-            outcome.problems.append(f"{bundle.SCORES} does not fit the test documents.")
+        if (scores := _stored_scores(folder, protocol, text.conditions, lengths)) is None:
+            checks.problems.append(f"{bundle.SCORES} does not fit the test documents.")
             return
-        _check_scores(outcome, scores, own, subject, text, stored)
-        declared = declared | {"test_loss": scores.loss}
-    outcome.recomputed = report = computed(weights, scores, subject, protocol, stored["delta"], declared)
-    what = "the compressed model, decoded, audited and scored again, gives its bounds" + f"; {_ARITHMETIC}" * bool(
-        scores
-    )
-    claims, figures = ({key: each[key] for key in each.keys() - headline.KEYS} for each in (stored, report))
-    outcome.compare(what, claims, figures, report["counted"])
+        _check_scores(checks, scores, own_weights, inputs, text, stored)
+        declared, what = declared | {"test_loss": scores.loss}, f"{what}; {_ARITHMETIC}"
+    checks.recomputed = compression.certificate_of_file(weights, scores, inputs, protocol, stored["delta"], declared)
+    claims, figures = ({key: each[key] for key in each.keys() - headline.KEYS} for each in (stored, checks.recomputed))
+    checks.compare(what, claims, figures, checks.recomputed["counted"])
 
 
 def _stored_scores(
-    folder: RunFolder, protocol: Protocol, standing: Standing, lengths: np.ndarray | None = None
-) -> Scores | None:
-    """None unless they can be those of documents whose first ones predict `lengths` tokens."""
+    folder: RunFolder, protocol: Protocol, conditions: Conditions, lengths: np.ndarray | None = None
+) -> DocumentScores | None:
+    """The bundle's scores, or None if they are impossible. `lengths` are the test documents' numbers of tokens."""
 
     def table(name: str, columns: int) -> np.ndarray:
         content = (folder.path / name).read_bytes() if (folder.path / name).exists() else b""
@@ -196,53 +203,53 @@ def _stored_scores(
         assert lengths is not None
         terms = lengths[: len(sums), None]
     else:
-        terms = table(bundle.TERMS, 1 + standing.in_contexts * context_interval.count_terms(protocol))
+        terms = table(bundle.TERMS, 1 + intervals.count_further_terms(protocol, conditions))
     if not 0 < len(sums) == len(terms) or not all(((x >= 0) & (x < 2**53)).all() for x in (sums, terms)):
         return None
     tokens = terms[:, 0].astype(np.int64)
     if lengths is not None and not np.array_equal(terms[:, 0], lengths[: len(sums)]):
         return None
-    return Scores(np.hstack([sums, terms[:, 1:]]), tokens) if (tokens >= sums[:, 1:].T).all() and tokens.all() else None
+    return (
+        DocumentScores(np.hstack([sums, terms[:, 1:]]), tokens)
+        if (tokens >= sums[:, 1:].T).all() and tokens.all()
+        else None
+    )
 
 
 def _check_scores(
-    outcome: Verification, scores: Scores, own: str | None, subject: Subject, text: own_weights.Text, stored: Report
+    checks: _Checks, scores: DocumentScores, own: str | None, inputs: RunInputs, text: HeldOutText, stored: Report
 ) -> None:
     """Score the same documents again with the run's own weights, from a checkpoint or an export."""
     protocol, declared = protocols.named(stored["protocol"]["name"]), stored["declared"]
     step = declared.get("step") if own and RunFolder.at(own).holds_run() else None
     if own is None or (step and not hosts.gather(step in saved_steps(RunFolder.at(own).path))[0]):
-        outcome.unchecked.append(
+        checks.unchecked.append(
             f"{bundle.SCORES}, and so the headline: the run's own weights of step {declared.get('step')} are not at "
             "hand. Verify the bundle inside its run, or give the run or its export with --weights."
         )
         return
-    model = load_sharded(own, functools.partial(param_shardings, mesh=subject.mesh), step)
-    model = dataclasses.replace(model, context=subject.config.data.seq_len)
-    if any(declared["own_weights"].get(key) != value for key, value in own_weights.identity(model).items()):
-        outcome.problems.append(f"{own} does not hold the weights that the bundle declares.")
+    model = load_sharded(own, functools.partial(param_shardings, mesh=inputs.mesh), step)
+    model = dataclasses.replace(model, context=inputs.config.data.seq_len)
+    if any(declared["own_weights"].get(key) != value for key, value in measurement.identity(model).items()):
+        checks.problems.append(f"{own} does not hold the weights that the bundle declares.")
         return
-    scorer, parts, count = Scorer.exact(model.config, model.context, subject.mesh, protocol), [], len(scores.tokens)
-    advance, terms = (
-        progress.counter("scoring the run's own weights", scores.tokens.sum()),
-        own_weights.terms(protocol, text),
-    )
+    scorer, parts, remaining = measurement.exact_scorer(model, inputs.mesh, protocol), [], len(scores.tokens)
+    advance = progress.counter("scoring the run's own weights", scores.tokens.sum())
+    terms = intervals.further_terms(protocol, text.conditions, text.vocab_size)
     for block in text.test:
-        if count > 0:
-            parts.append(scorer.scores(model.params, block.select(slice(count)), advance, terms))
-        count -= len(block)
-    outcome.own_weights_rescored = True
-    problems = (
-        []
-        if _alike(scores, Scores.joined(parts), protocol)
-        else [f"{bundle.SCORES} is not what the run's weights of step {declared.get('step')} score."]
-    )
-    if (scorer.audit(model.params).leak is None) != (declared["own_weights"]["leak"] is None):
+        if remaining > 0:
+            part = block.select(slice(remaining))
+            parts.append(measurement.score_documents(scorer, model.params, part, protocol, advance, terms))
+        remaining -= len(block)
+    checks.own_weights_rescored, problems = True, []
+    if not _alike(scores, DocumentScores.joined(parts), protocol):
+        problems.append(f"{bundle.SCORES} is not what the run's weights of step {declared.get('step')} score.")
+    if measurement.audit(scorer, model.params, protocol).causal != (declared["own_weights"]["leak"] is None):
         problems.append("The causality audit of the run's own weights does not come out as declared.")
-    outcome.record(f"the run's own weights, audited and scored again, give {bundle.SCORES}", problems)
+    checks.record(f"the run's own weights, audited and scored again, give {bundle.SCORES}", problems)
 
 
-def _alike(stored: Scores, rescored: Scores, protocol: Protocol) -> bool:
+def _alike(stored: DocumentScores, rescored: DocumentScores, protocol: Protocol) -> bool:
     """Rounding may change the rank of a token or two."""
     nats, errors, terms = np.split(abs(stored.sums - rescored.sums).T, [1, 1 + len(protocol.tops)])
     slack = TOLERANCE * stored.tokens

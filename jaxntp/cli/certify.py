@@ -1,6 +1,6 @@
 """Prove an interval for a model's loss on held-out text; and, by compressing a run, bounds from training text alone.
 
-The exit status is 1 if --verify finds a difference or cannot check everything, or if every certificate is withheld.
+The exit status is 1 if --verify finds a difference or cannot check everything, or if no bound can be given.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ def _print_report(report: dict[str, Any]) -> None:
     if report["bounds"]:
         _print_bounds(report)
     for each in report["withheld"] if report["bounds"] else ():
-        stdout.print(printable(f"{each['name']} is withheld. {each['reason']}"))
+        stdout.print(printable(sentences.on_withheld(each)))
     print_list("Notes", report["notes"])
 
 

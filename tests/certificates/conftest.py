@@ -2,12 +2,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxntp.certificates.protocols import FIRST
-from jaxntp.certificates.scorer import Scorer
 from jaxntp.config import MeshConfig
 from jaxntp.data import Documents
 from jaxntp.hardware.mesh import build_mesh, param_shardings
 from jaxntp.model.execution import Execution
+from jaxntp.scoring.scorer import Scorer
 
 
 @pytest.fixture(scope="session")
@@ -26,10 +25,10 @@ def as_documents():
 def scoring():
     """A scorer, its execution, and a function that places weights for it."""
 
-    def build(model, context, protocol=FIRST, **layout):
+    def build(model, context, **layout):
         mesh = build_mesh(MeshConfig(**({"data": 1} | layout)), model)
         execution = Execution("reference", mesh=mesh)
-        scorer = Scorer(model, context, execution, protocol)
+        scorer = Scorer(model, context, execution)
         return scorer, execution, lambda p: jax.device_put(p, param_shardings(model, mesh))
 
     return build

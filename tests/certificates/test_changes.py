@@ -16,8 +16,7 @@ from scipy import special
 import jaxntp
 from jaxntp import UserError, data
 from jaxntp.bounds import mean_interval
-from jaxntp.certificates import assumptions, own_weights, protocols, seen_text, sentences
-from jaxntp.certificates.counted_documents import Counted
+from jaxntp.certificates import assumptions, held_out, own_weights, protocols, sentences
 from jaxntp.config import Config, ModelConfig, TrainConfig
 from jaxntp.config.loading import load_config
 from jaxntp.model.changes import Change
@@ -178,18 +177,18 @@ def begun(folder, corpus, start=None):
 def test_a_base_that_saw_the_training_text_voids_its_bounds_and_one_that_saw_a_part_leaves_the_rest(
     tiny_settings, tiny_run, tmp_path
 ):
-    def standing(base):
+    def refusals(base):
         config = load_config(None, [*tiny_settings, f"train.init_from={base}", "train.rank=1"])
         corpus = data.open_corpus(config.data, vocab_size=300)
-        declared = seen_text.of_start(config, corpus)
-        found = assumptions.standings(protocols.CURRENT, config, corpus.record(), declared, test_documents=1)
+        declared = held_out.seen_by_starting_weights(config, corpus)
+        found = assumptions.by_bound(protocols.CURRENT, config, corpus.record(), declared, test_documents=1)
         return corpus, declared["base_saw_hashes"], {name for name, each in found.items() if each.refusal}
 
-    assert standing(tiny_run)[2] == {"freedman", "training_betting", "gain"}
+    assert refusals(tiny_run)[2] == {"freedman", "training_betting", "gain"}
     half = data.open_corpus(load_config(None, [*tiny_settings, "data.fraction=0.5"]).data, vocab_size=300)
     begun(tmp_path / "half", half)
-    corpus, ends, withheld = standing(tmp_path / "half")
-    (counted,) = Counted(corpus.train, corpus.tokenizer, tuple(int(end, 16) for end in ends))
+    corpus, ends, withheld = refusals(tmp_path / "half")
+    (counted,) = held_out.CountedDocuments(corpus.train, corpus.tokenizer, tuple(int(end, 16) for end in ends))
     assert not withheld and set(counted.hashes) == set(corpus.train.hashes) - set(half.train.hashes)
 
 
@@ -207,9 +206,9 @@ def test_a_base_that_saw_the_same_file_cut_otherwise_is_known_also_once_it_is_go
     assert not proved["bounds"] and proved["start"]["start_saw_test"] and proved["start"]["base_saw_train"]
     assert not proved["start"]["start_unknown"]
     shutil.rmtree(run.path / "seen")
-    assert "are gone" in seen_text.of_start(config, corpus, run)["start_unknown"]
+    assert "are gone" in held_out.seen_by_starting_weights(config, corpus, run)["start_unknown"]
     run.write_json("summary.json", {"certificate": proved})
-    assert seen_text.of_start(config, corpus, run)["start_saw_test"]
+    assert held_out.seen_by_starting_weights(config, corpus, run)["start_saw_test"]
 
 
 @pytest.mark.parametrize(

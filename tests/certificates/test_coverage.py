@@ -15,8 +15,9 @@ from scipy import special
 
 from jaxntp import data
 from jaxntp.analysis.causality import Audit
-from jaxntp.certificates import headline, own_weights, protocols, scorer
+from jaxntp.certificates import headline, held_out, intervals, measurement, own_weights, protocols
 from jaxntp.config.loading import load_config
+from jaxntp.scoring.scorer import TokenScores
 
 LETTERS = np.frombuffer(b"abcdefghijklmnop", np.uint8).astype(int)
 BEGIN, END, VOCABULARY = 256, 257, 258
@@ -41,8 +42,6 @@ class Model:
     A chance match of 8 letters in a new document is rare enough to move the true loss by under 0.001.
     """
 
-    protocol = protocols.CURRENT
-
     def __init__(self, corpus, *, sharpness=1, memorizes=True):
         self.tokenizer, self.params, self.memory = corpus.tokenizer, None, {}
         counts = np.full((VOCABULARY, VOCABULARY), 0.01)
@@ -55,9 +54,6 @@ class Model:
     def _contexts(ids):
         return [ids[end - _MEMORIZED : end].tobytes() for end in range(_MEMORIZED, len(ids))]
 
-    def audit(self, params):
-        return Audit(None, 1, 0, 1)
-
     def log_probabilities(self, ids):
         log_p = self.log_table[ids[:-1], ids[1:]]
         for place, context in enumerate(self._contexts(ids), _MEMORIZED - 1):
@@ -65,13 +61,12 @@ class Model:
                 log_p[place] = np.log(0.9 * (self.memory[context] == ids[place + 1]) + 0.1 * np.exp(log_p[place]))
         return log_p
 
-    def scores(self, params, block, progress, terms):
-        entropies, parts = special.entr(np.exp(self.log_table)).sum(1), []
-        for index in range(len(block)):
-            log_p = self.log_probabilities(ids := block[index])
+    def token_scores(self, params, documents, advance):
+        entropies = special.entr(np.exp(self.log_table)).sum(1)
+        for index in range(len(documents)):
+            log_p = self.log_probabilities(ids := documents[index])
             ones = np.ones(len(log_p))
-            parts.append((scorer.Readings(log_p, ones, entropies[ids[:-1]], ones, ones), np.full(len(log_p), index)))
-        return scorer.by_document(parts, block, self.protocol, terms)
+            yield TokenScores(log_p, ones, entropies[ids[:-1]], ones, ones), np.full(len(log_p), index)
 
     def loss_after_each_letter(self):
         return -(CHAIN * self.log_table[np.ix_(LETTERS, LETTERS)]).sum(1)
@@ -83,19 +78,20 @@ class Model:
 
 
 @pytest.fixture
-def certify(tmp_path):
+def certify(tmp_path, monkeypatch):
     """Write the text, split it by default, fit a model to the training part, and give its headline."""
+    monkeypatch.setattr(measurement, "audit", lambda *_: Audit(None, 1, 0, 1))
 
     def run(text, *settings, **model):
         file = tmp_path / f"{len(list(tmp_path.iterdir()))}.{'txt' if isinstance(text, str) else 'jsonl'}"
         file.write_text(text if isinstance(text, str) else "".join(json.dumps({"text": each}) + "\n" for each in text))
         config = load_config(None, [f"data.train={file}", "data.tokenizer=bytes", "data.test_share=0.4", *settings])
         corpus = data.open_corpus(config.data, vocab_size=VOCABULARY)
-        fitted, held_out = Model(corpus, **model), own_weights.of_run(Model.protocol, config, corpus, {})
-        scores, declared = own_weights.measure(fitted, fitted, held_out, own_weights.Settings())
+        fitted, split = Model(corpus, **model), held_out.of_run(protocols.CURRENT, config, corpus, {})
+        scores, declared = own_weights.measure(fitted, fitted, split, own_weights.Settings())
         options = {"vocab_size": VOCABULARY, "delta": 0.05}
-        report = own_weights.certificates(Model.protocol, scores, held_out.standing, declared, **options)
-        found = headline.of(report | {"delta": 0.05, "near_copies": held_out.near_copies})
+        report = intervals.for_own_weights(protocols.CURRENT, scores, split.conditions, declared, **options)
+        found = headline.of(report | {"delta": 0.05, "near_copies": split.near_copies})
         return types.SimpleNamespace(**found, model=fitted, corpus=corpus, bounds=report["bounds"])
 
     return run

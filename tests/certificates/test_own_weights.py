@@ -16,7 +16,7 @@ from scipy import special, stats
 import jaxntp
 from jaxntp import UserError, data
 from jaxntp.bounds import mean_interval
-from jaxntp.certificates import headline, own_weights, seen_text, sentences
+from jaxntp.certificates import headline, held_out, own_weights, sentences
 from jaxntp.config import MeshConfig
 from jaxntp.data.documents import Cut, make_document
 from jaxntp.hardware.mesh import build_mesh
@@ -89,6 +89,9 @@ def test_both_intervals_are_mean_intervals_of_whole_documents_capped_at_guessing
     error_bar = stats.t.interval(0.95, len(raw) - 1, raw.mean(), stats.sem(raw))
     assert [report["error_bar"][key] for key in ("lower", "upper")] == pytest.approx(error_bar, abs=1e-5)
     assert "Only you can know" in " ".join(report["bounds"][0]["assumptions"])
+    assert (
+        json.loads(json.dumps(report)) == report and report.bounds[1].top_1_error.value == bound["top_1_error"]["value"]
+    )
 
 
 def test_stopping_early_scores_a_prefix_of_the_hash_order_on_any_mesh(model, fresh):
@@ -159,9 +162,9 @@ def test_a_runs_own_test_file_of_near_copies_is_no_more_unseen_when_it_is_given_
     run.write_config(config)
     model = types.SimpleNamespace(run=run, tokenizer=corpus.tokenizer)
     moved = shutil.copy(test, tmp_path / "moved.jsonl")
-    assert own_weights.find_text(model, [str(moved)], config.data).standing.counted_as == "near_copies"
+    assert held_out.find_text(model, [str(moved)], config.data).conditions.counted_as == "near_copies"
     with pytest.raises(UserError, match="trained on all 20"):
-        seen_text.other_text([model], corpus.test_store)
+        held_out.unseen_by_models([model], corpus.test_store)
 
 
 def test_repeats_count_once_with_a_note(model, fresh, tmp_path):

@@ -11,7 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from jaxntp.certificates import bundle, compressed_model, compression_bounds, own_weights, protocols, verification
+from jaxntp.certificates import (
+    bundle,
+    compression,
+    compression_bounds,
+    compression_search,
+    own_weights,
+    protocols,
+    verification,
+)
 from jaxntp.certificates.protocols import FIRST, Kind
 from jaxntp.errors import UserError
 from jaxntp.runs.folder import RunFolder
@@ -41,7 +49,7 @@ def released(tmp_path, monkeypatch):
 
 
 def verify(folder):
-    return verification.verify(RunFolder.at(folder), compressed_model.Options(train=["corpus.jsonl"]))
+    return verification.verify_bundle(RunFolder.at(folder), compression.Locations(train=["corpus.jsonl"]))
 
 
 def edit(folder, change):
@@ -77,10 +85,10 @@ def test_a_fifth_kind_in_a_later_protocol_leaves_stored_bundles_verifying(releas
     weights = (released / "weights.bin").read_bytes()
     monkeypatch.setitem(protocols.KNOWN, "later", LATER)
     monkeypatch.setattr(protocols, "CURRENT", LATER)
-    monkeypatch.setattr(compressed_model, "compress", lambda *_, **__: (weights, []))
+    monkeypatch.setattr(compression_search, "search", lambda *_, **__: (weights, []))
 
-    report = compressed_model.certify(
-        RunFolder.at(released.parent), compressed_model.Options(train=["corpus.jsonl"]), own_weights.Settings()
+    report = compression.certify_compression(
+        RunFolder.at(released.parent), compression.Locations(train=["corpus.jsonl"]), own_weights.Settings()
     )
     document, token, _, _, fifth = report["bounds"]
     width = math.log(1 + (1 - fifth["smoothing"]) * 300 / fifth["smoothing"])
@@ -92,7 +100,7 @@ def test_a_fifth_kind_in_a_later_protocol_leaves_stored_bundles_verifying(releas
 
     for folder, name in ((silent, "jaxntp-1"), (naming, "jaxntp-1"), (released, "later")):
         outcome = verify(folder)
-        assert outcome.verified and outcome.recomputed["protocol"]["name"] == name and outcome.largest_difference < 1e-5
+        assert outcome.verified and outcome.protocol["name"] == name and outcome.largest_difference < 1e-5
 
 
 @pytest.mark.parametrize("share", ["1/2", "1/13", 0.5])
@@ -141,4 +149,4 @@ def test_a_kind_that_no_inequality_proves_is_refused():
     unproved = dataclasses.replace(FIRST.kind("freedman"), target="fresh_documents")
     tally = compression_bounds.Tally(dataclasses.replace(FIRST, kinds=(unproved,)), 1, 1, None, None, None)
     with pytest.raises(ValueError, match="Nothing proves"):
-        compression_bounds.certificate("freedman", tally, None, file_bytes=1, vocab_size=2, delta=0.05)
+        compression_bounds.bound_on_model("freedman", tally, None, file_bytes=1, vocab_size=2, delta=0.05)

@@ -11,11 +11,11 @@ from jaxntp import data
 from jaxntp.certificates import compression_bounds
 from jaxntp.certificates.protocols import FIRST
 from jaxntp.certificates.quantization import Quantizer, Ranks
-from jaxntp.certificates.scorer import Readings, add_up
 from jaxntp.config import ModelConfig
 from jaxntp.hardware.mesh import place_batch
 from jaxntp.model import decoder
 from jaxntp.runs import compressed
+from jaxntp.scoring.scorer import TokenScores
 
 STATES, DELTA, SEEDS = 16, 0.05, 200
 
@@ -32,8 +32,8 @@ def table_tally(table, ids):
     before, after = ids[:, :-1].ravel(), ids[:, 1:].ravel()
     ranks = (table[:, None, :] >= table[:, :, None]).sum(2)
     forecasts = special.entr(table).sum(1), 1 - table.max(1), np.sort(table)[:, :-10].sum(1)
-    readings = Readings(np.log(table)[before, after], ranks[before, after], *(each[before] for each in forecasts))
-    return add_up([(readings, np.full(len(before), ids.shape[1] - 1))], FIRST, STATES)
+    readings = TokenScores(np.log(table)[before, after], ranks[before, after], *(each[before] for each in forecasts))
+    return compression_bounds.add_up([(readings, np.full(len(before), ids.shape[1] - 1))], FIRST, STATES)
 
 
 def risks(predicted, true, alpha):
@@ -59,7 +59,7 @@ def violations(chain, documents, length, file_bytes, seeds):
         table = special.softmax(levels * math.log(2), axis=1)
         tallies, shares = [table_tally(table, ids) for ids in (train, test)], counts.sum(1) / counts.sum()
         options = {"file_bytes": file_bytes, "vocab_size": STATES, "delta": DELTA}
-        issued = {kind.name: compression_bounds.certificate(kind.name, *tallies, **options) for kind in FIRST.kinds}
+        issued = {kind.name: compression_bounds.bound_on_model(kind.name, *tallies, **options) for kind in FIRST.kinds}
         failed += any(
             (
                 values(each) < risks(table, chain, each["smoothing"]) @ (fresh if "fresh" in each["target"] else shares)
@@ -99,9 +99,11 @@ def certify_from_scratch(scoring, as_documents):
             state = quantizer.tune(quantizer.start(start, Ranks(1, 1)), batch_at, steps, lambda done: None)
             content = compressed.encode(compressed.Compressed(model, length, quantizer.rounded(state)))
             params = compressed.decode(content).params()
-            tallies = [scorer.tally(place(params), [as_documents(ids)]) for ids in (train, test)]
+            tallies = [
+                compression_bounds.tally(scorer, place(params), [as_documents(ids)], FIRST) for ids in (train, test)
+            ]
             options = {"file_bytes": len(content), "vocab_size": STATES, "delta": DELTA}
-            return params, [compression_bounds.certificate(kind.name, *tallies, **options) for kind in FIRST.kinds]
+            return params, [compression_bounds.bound_on_model(kind.name, *tallies, **options) for kind in FIRST.kinds]
 
         return run
 

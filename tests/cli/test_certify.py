@@ -6,6 +6,7 @@ import json
 import math
 import shutil
 import sys
+import typing
 
 import numpy as np
 import pytest
@@ -14,11 +15,11 @@ from scipy import special
 import jaxntp
 from jaxntp import data
 from jaxntp.analysis.causality import Audit, Leak
-from jaxntp.certificates import assumptions, compressed_model, compression, headline, own_weights, seen_text
+from jaxntp.certificates import assumptions, compression_search, headline, held_out, intervals, measurement
 from jaxntp.certificates.protocols import FIRST, THIRD
-from jaxntp.certificates.scorer import Scores
 from jaxntp.cli.main import main
 from jaxntp.config.loading import load_config
+from jaxntp.result import Result
 
 
 @pytest.fixture(scope="module")
@@ -142,9 +143,9 @@ def test_a_forged_headline_fails_though_every_bound_is_right(certified, tmp_path
 
 def test_scores_forged_with_their_intervals_pass_the_arithmetic_and_are_never_verified(command, bundle, certified):
     report, scores = json.loads(json.dumps(certified[1])), np.fromfile(bundle / "scores.bin").reshape(-1, 3)
-    forged = Scores(scores * [0.5, 1, 1], np.fromfile(bundle / "terms.bin").astype(int))
-    standing, declared = assumptions.Standing([], None, report["counted_as"]), report["declared"]["own_weights"]
-    issued = own_weights.certificates(THIRD, forged, standing, declared, vocab_size=258, delta=0.05)
+    forged = measurement.DocumentScores(scores * [0.5, 1, 1], np.fromfile(bundle / "terms.bin").astype(int))
+    conditions, declared = assumptions.Conditions([], None, report["counted_as"]), report["declared"]["own_weights"]
+    issued = intervals.for_own_weights(THIRD, forged, conditions, declared, vocab_size=258, delta=0.05)
     report["bounds"][1:] = issued["bounds"]
     report["test_loss"] = report["declared"]["test_loss"] = forged.loss
     forged.sums.tofile(bundle / "scores.bin")
@@ -172,8 +173,23 @@ def from_strings(tiny_settings, tmp_path_factory):
     for name in (f".weights.bin.{'a' * 32}.partial", f".tokenizer.model.{'b' * 32}", "README.md"):
         (run.path / "certificate" / name).write_text("left here")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compression, "_LADDER", compression._LADDER[:1])
+        patch.setattr(compression_search, "_RANKS", compression_search._RANKS[:1])
         return run, texts, jaxntp.certify(run, steps=0)
+
+
+def assert_every_key_is_a_declared_field(value):
+    if isinstance(value, Result):
+        assert value.keys() <= typing.get_type_hints(type(value)).keys()
+    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        assert_every_key_is_a_declared_field(each)
+
+
+def test_every_key_of_a_certificate_a_verification_and_a_comparison_is_a_typed_attribute(from_strings):
+    run, _, report = from_strings
+    verified, compared = jaxntp.verify(run), jaxntp.compare(run, run, clipped=True)
+    assert_every_key_is_a_declared_field([report, verified, compared])
+    assert verified.verified and verified.bounds[0].top_1_error.value == report.bounds[0].top_1_error.value
+    assert compared.clipped_gain.winner is None and compared.models["B"].step == report.declared["step"]
 
 
 def test_the_summary_and_certify_give_one_headline(from_strings):
@@ -211,8 +227,8 @@ def test_away_from_its_run_and_data_only_a_bundles_arithmetic_is_checked(from_st
 
 def test_a_failed_audit_withholds_every_certificate(command, bundle, monkeypatch, certified, tmp_path):
     run, weights = shutil.copytree(certified[0], tmp_path / "run"), (bundle / "weights.bin").read_bytes()
-    monkeypatch.setattr(compressed_model, "compress", lambda *_, **__: (weights, []))
-    monkeypatch.setattr(compressed_model.Scorer, "audit", lambda *_: Audit(Leak(0, 1), 1, 0, 1))
+    monkeypatch.setattr(compression_search, "search", lambda *_, **__: (weights, []))
+    monkeypatch.setattr(measurement, "audit", lambda *_: Audit(Leak(0, 1), 1, 0, 1))
     status, out, _ = command("certify", run, "--json")
     assert status == 1 and ["audit failed" in each["reason"] for each in json.loads(out)["withheld"]] == [True] * 2
 
@@ -240,10 +256,12 @@ def test_a_mistake_is_named(command, certified, words, message):
     assert status == 2 and message in err
 
 
-def standings(*settings):
+def conditions_of(*settings):
     config = load_config(None, list(map(str, settings)))
     corpus = data.open_corpus(config.data, vocab_size=300)
-    return assumptions.standings(FIRST, config, corpus.record(), seen_text.of_start(config, corpus), test_documents=1)
+    return assumptions.by_bound(
+        FIRST, config, corpus.record(), held_out.seen_by_starting_weights(config, corpus), test_documents=1
+    )
 
 
 def withheld(found):
@@ -252,9 +270,9 @@ def withheld(found):
 
 def test_pieces_of_one_file_lose_only_the_certificates_that_need_independence(tmp_path):
     (tmp_path / "play.txt").write_text("".join(f"line {number} of one long play\n" for number in range(3000)))
-    found = withheld(standings(f"data.train={tmp_path}/play.txt"))
+    found = withheld(conditions_of(f"data.train={tmp_path}/play.txt"))
     assert found.keys() == {"document", "held_out"} and all("pieces" in reason for reason in found.values())
-    declared = standings(f"data.train={tmp_path}/play.txt", "data.documents=line")
+    declared = conditions_of(f"data.train={tmp_path}/play.txt", "data.documents=line")
     assert not withheld(declared) and "lines or paragraphs" in " ".join(declared["document"].assumptions)
 
 
@@ -262,9 +280,9 @@ def test_a_tokenizer_that_saw_the_test_text_voids_held_out_and_an_unknown_one_is
     corpus = data.open_corpus(load_config(None, tiny_settings[:1]).data, vocab_size=300)
     fitted = corpus._splits.tokenizer
     (tmp_path / "test.jsonl").write_text(json.dumps({"text": corpus.tokenizer.decode(fitted[0][1:-1])}))
-    assert withheld(standings(tiny_settings[0], f"data.test={tmp_path}/test.jsonl")).keys() == {"held_out"}
+    assert withheld(conditions_of(tiny_settings[0], f"data.test={tmp_path}/test.jsonl")).keys() == {"held_out"}
     (tmp_path / "bare.model").write_bytes(corpus.tokenizer.model)
-    found = standings(tiny_settings[0], f"data.tokenizer={tmp_path}/bare.model")
+    found = conditions_of(tiny_settings[0], f"data.tokenizer={tmp_path}/bare.model")
     assert all("came from elsewhere" in " ".join(each.assumptions) for each in found.values())
 
 
@@ -273,8 +291,8 @@ def test_a_tokenizer_fitted_on_the_same_files_cut_another_way_voids_all_four(tmp
         (tmp_path / f"{number}.txt").write_text("".join(f"line {line} of file {number}\n" for line in range(9)))
     files = f"data.train={tmp_path}/*.txt"
     data.open_corpus(load_config(None, [files]).data, vocab_size=300).tokenizer.save(tmp_path / "fitted")
-    assert not withheld(standings(files, f"data.tokenizer={tmp_path}/fitted"))
-    found = withheld(standings(files, f"data.tokenizer={tmp_path}/fitted", "data.documents=line"))
+    assert not withheld(conditions_of(files, f"data.tokenizer={tmp_path}/fitted"))
+    found = withheld(conditions_of(files, f"data.tokenizer={tmp_path}/fitted", "data.documents=line"))
     assert len(found) == 4 and all("these same files" in reason for reason in found.values())
 
 
@@ -294,9 +312,9 @@ def test_a_run_on_a_prepared_corpus_finds_it_again_in_the_raw_text(command, tmp_
 
 
 def test_starting_weights_are_assumed_clean_unless_they_are_known_to_have_seen_the_test_split(tiny_settings, tiny_run):
-    same = standings(*tiny_settings, f"train.init_from={tiny_run}")
+    same = conditions_of(*tiny_settings, f"train.init_from={tiny_run}")
     assert not withheld(same) and "starting weights" in " ".join(same["held_out"].assumptions)
-    wider = standings(*tiny_settings, f"train.init_from={tiny_run}", "data.test_share=0.5")
+    wider = conditions_of(*tiny_settings, f"train.init_from={tiny_run}", "data.test_share=0.5")
     assert withheld(wider).keys() == {"held_out"}
 
 
@@ -307,7 +325,7 @@ def test_other_blocks_on_pieces_of_a_file_certify_and_verify(command, tiny_setti
     settings = f"data.train={tmp_path}/play.txt", f"model.block={block}", "data.packing=truncate"
     assert command("train", *tiny_settings, *settings, "--out", tmp_path / "run")[0] == 0
     status, out, _ = command("certify", tmp_path / "run", "--steps", 100)
-    assert status == 0 and "betting is withheld" in out and "running text" in out
+    assert status == 0 and "No interval for new documents. The held-out text is pieces" in out and "running text" in out
     status, out, _ = command("certify", tmp_path / "run", "--verify", "--json")
     assert status == 0 and not any(each["vacuous"] for each in json.loads(out)["bounds"])
     terms = np.fromfile(tmp_path / "run/certificate/terms.bin").reshape(-1, 19)

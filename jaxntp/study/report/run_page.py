@@ -223,7 +223,7 @@ def _add_bounds(page: Page, config: Config, formulas: list[Json], proved: Json |
             errors,
             folded=True,
         )
-    withheld = [f"{each['name']} is withheld. {each['reason']}" for each in proved["withheld"]]
+    withheld = map(sentences.on_withheld, proved["withheld"])
     page.bullets([*withheld, *(f"Assumed: {line}" for line in assumptions(issued)), *proved["notes"]])
 
 
