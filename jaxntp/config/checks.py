@@ -109,16 +109,3 @@ def check_fields(section: str, config: Any) -> None:
 def require_whole(name: str, value: object, least: int, most: int) -> None:
     """`value` is unset, or a whole number in that range."""
     Declared.of(Annotated[int | None, Range(at_least=least, at_most=most)]).check(name, value)
-
-
-def require_positive(section: str, config: object, *names: str, or_zero: bool = False) -> None:
-    """Each named field is unset, or finite and above zero."""
-    for name in names:
-        value = getattr(config, name)
-        if value is not None:
-            if isinstance(value, numbers.Integral):
-                require(int(value) < 2**63, f"{section}.{name} is too large; it must be below 2^63.")
-            else:
-                require(math.isfinite(value), f"{section}.{name} is {value}; it must be a finite number.")
-            allowed = value > 0 or (or_zero and value == 0)
-            require(allowed, f"{section}.{name} is {value}; it must be {'0 or more' if or_zero else 'above 0'}.")

@@ -21,10 +21,10 @@ from jaxntp.model.matmul import MATMULS
 from jaxntp.model.speedups import TOKENS_PER_FEATURE, Speedups
 
 _CPU_TOKENS = 512
-"""A CPU is fastest when a pass's activations stay in its caches. A wide model takes more, to repay its weights."""
+"""A CPU is fastest while a microbatch's activations fit its caches. A wide model takes more, to reuse its weights."""
 _ACCELERATOR_TOKENS = 65_536
 _ENOUGH_TOKENS = 16_384
-"""In a pass. Down to here, memory is better spent on recomputing less than on more tokens."""
+"""In a microbatch. Down to here, memory is better spent on recomputing less than on more tokens."""
 _ASSUMED_MEMORY = 16 * 2**30
 _SAVED = ((RESIDUALS, MATMULS), (RESIDUALS,), ())
 """What `model.remat` may keep, from the fastest to the smallest."""
@@ -86,7 +86,7 @@ def require_room(config: Config, *, adam: bool) -> None:
 
 
 def choose_microbatch(config: Config, execution: Execution, memory: int | None = None) -> int:
-    """Rows in one pass, over all devices: the largest divisor of the batch that suits the device."""
+    """Sequences in a microbatch, over all devices: the largest divisor of the batch that suits the device."""
     if config.train.microbatch_size is not None:
         return config.train.microbatch_size
     per_device = config.train.batch_size // execution.row_shards
@@ -149,7 +149,7 @@ def _tokens_that_fit(model: ModelConfig, execution: Execution, memory: int, save
 
 
 def estimate_memory(model: ModelConfig, execution: Execution, tokens: int, speedups: Speedups | None = None) -> int:
-    """Roughly the most bytes that a step holds on a device that takes `tokens` tokens in a pass."""
+    """Roughly the most bytes that a step holds on a device that takes `tokens` tokens in a microbatch."""
     assert execution.mesh is not None
     tensor, speedups = execution.tensor_shards, speedups or Speedups()
     # Weights, two moments, a gradient and its running sum.

@@ -1,4 +1,4 @@
-"""The whole network: embedding, a stack of blocks, and the output head.
+"""The whole network: the embedding, a stack of blocks, and the output head.
 
 Weights are a plain dict. Everything under `layers` has a leading axis of layers:
 
@@ -14,7 +14,6 @@ uses.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -84,10 +83,10 @@ class Decoder(nn.Module):
     ) -> tuple[Stream, Float[Array, "layers *devices"]]:
         """The input of the output matrix, and each layer's largest absolute attention logit (C_l) on each device."""
         config, kernel = self.config, self.attention or self.config.attention
-        if config.features.positions == "learned":  # an unresolved config leaves the table's size to the weights
-            config = dataclasses.replace(config, max_positions=len(params["embed"]["positions"]))
-        if positions is None:
+        if config.features.positions == "learned":
+            config = _with_positions(config, len(params["embed"]["positions"]))
             config.check_length(ids.shape[1])
+        if positions is None:
             positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
 
         def attend_in_layer(_: None, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
@@ -207,7 +206,7 @@ def _init_boxed(config: ModelConfig, key: Array) -> Params:
 
 
 def _with_positions(config: ModelConfig, length: int) -> ModelConfig:
-    """Unless the config says otherwise, a table of learned positions is as long as the sequence of `init`."""
+    """Unless the config says otherwise, a table of learned positions has `length` entries."""
     return config if config.max_positions else config.resolved(length)
 
 

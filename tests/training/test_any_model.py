@@ -148,3 +148,23 @@ def test_a_subclass_that_changes_the_logits_is_not_bypassed_by_the_fast_path(bat
 
     losses, _ = jax.jit(lambda: token_losses(random_params(OURS), Uniform(OURS, "reference"), batch))()
     np.testing.assert_allclose(losses, np.log(20), rtol=1e-6)
+
+
+def test_our_decoder_trains_inside_another_module_with_its_dropout_on_a_mesh_that_splits_it(batch):
+    class Capped(nn.Module):
+        @nn.compact
+        def __call__(self, *inputs):
+            return 5 * jnp.tanh(Decoder(dataclasses.replace(OURS, dropout=0.5), "reference")(*inputs) / 5)
+
+    optimizer = optax.sgd(0.0)
+    state = init_state(Capped(), optimizer, mesh_of(1, 2, 2), length=6)
+    step = make_step(Capped(), cross_entropy, optimizer, state)
+    state, first = step(state, batch)
+    assert first["train/loss"] == pytest.approx(np.log(20), abs=0.1)
+    assert first["train/loss"] != step(state, batch)[1]["train/loss"]
+
+
+def test_the_decoder_refuses_a_sequence_that_is_longer_than_its_learned_positions():
+    model, ids = Decoder(dataclasses.replace(OURS, block="gpt2")), np.zeros((1, 7), np.int32)
+    with pytest.raises(UserError, match="at most 6 tokens"):
+        jax.eval_shape(model.apply, {"params": interface.param_shapes(model, 6)}, ids, ids + 1, ids)
