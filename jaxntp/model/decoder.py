@@ -30,12 +30,11 @@ from jaxntp.model.attention import attend, max_over_devices
 from jaxntp.model.block import RECENT, Block, Context, Norm, Seeds, Stream, dropout, fold_in, matrix_initializer, weight
 from jaxntp.model.chunked_head import ChunkedHead
 from jaxntp.model.execution import EXACT, Execution
-from jaxntp.model.interface import FastPath, Logits
+from jaxntp.model.interface import FastPath, Logits, Params
 from jaxntp.model.positions import Rotation, rotation, sinusoids
 from jaxntp.model.sharding import on_mesh, shard
 from jaxntp.model.speedups import Matmuls, Speedups, fold_norms, recompute
 
-Params = dict[str, Any]
 Ids = Int[Array, "batch length"]
 _NO_SPEEDUPS = Speedups()
 
