@@ -17,8 +17,12 @@ def exported(command, tiny_run, tmp_path):
 
 def test_an_exported_run_scores_and_samples_as_the_run_does(command, tiny_run, exported, tmp_path):
     (tmp_path / "text.txt").write_text("the cat sat on a mat, and the dog ran")
+    run = shutil.copytree(tiny_run, tmp_path / "run")  # to score it with the export's kernel, and so its rounding
+    (run / "config.yaml").write_text(
+        (run / "config.yaml").read_text().replace("attention: reference", "attention: auto")
+    )
     for words in (("eval", "--data", tmp_path / "text.txt"), ("sample", "--prompt", "the", "--tokens", 4)):
-        ours, theirs = (json.loads(command(*words, model, "--json")[1]) for model in (tiny_run, exported))
+        ours, theirs = (json.loads(command(*words, model, "--json")[1]) for model in (run, exported))
         assert ours | {"step": None} == theirs | {"step": None}
 
 
