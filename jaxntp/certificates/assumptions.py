@@ -159,11 +159,13 @@ def note_on_unfinished_run(step: object, config: Config) -> str:
 def notes_on_compression(report: Report, config: Config) -> list[str]:
     """What a reader of a bundle's bounds could otherwise misread."""
     counted, changed = report["counted"], "base" in report["compressed"]
-    covered = "the base plus the rounded change" if changed else "the compressed model"
+    covered = "the compressed model, with its predictions smoothed."
+    if changed:
+        covered = "the base plus the rounded change. Its predictions are smoothed, except for training_betting."
     found = [
-        f"Only betting and test_freedman cover the run's own weights. The others cover {covered}, "
-        + ("which all but training_betting smooth." if changed else "with its predictions smoothed."),
-        "training_contexts is the loss on a next token drawn anew after the training text's own contexts.",
+        "Only the bounds named betting and test_freedman are about the run's own weights. "
+        f"The others are about {covered}",
+        "The target training_contexts is the loss on a next token drawn anew after the training text's own contexts.",
     ]
     if counted["test"]["documents"] < FEW_DOCUMENTS and any("documents" in each["target"] for each in report["bounds"]):
         found.append(

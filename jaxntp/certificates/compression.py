@@ -29,8 +29,7 @@ from jaxntp.certificates.compression_bounds import Tally
 from jaxntp.certificates.held_out import CountedDocuments
 from jaxntp.certificates.measurement import DocumentScores
 from jaxntp.certificates.protocols import Protocol
-from jaxntp.certificates.results import CompressionCertificate, Report, Withheld, typed
-from jaxntp.certificates.sentences import OWN_WEIGHTS
+from jaxntp.certificates.results import CompressionCertificate, Report, typed
 from jaxntp.config import Config, MeshConfig
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
@@ -139,8 +138,9 @@ def certificate_of_file(
         keep = base is not None and split is train_split
         return compression_bounds.tally(scorer, params, split, protocol, advance, keep_documents=keep)
 
+    test_size = text.test.size()
     train = tally(params, train_split, "the train split")
-    test = tally(params, text.test, "the test split") if text.test.size().tokens else None
+    test = tally(params, text.test, "the test split") if test_size.tokens else None
     of_base = tally(base.model.params, train_split, "the base") if base else None
     report: Report = {
         "format_version": bundle.FORMAT_VERSION,
@@ -170,30 +170,18 @@ def certificate_of_file(
         losses = {"train_loss": of_base.loss, "smoothed_train_losses": smoothed}
         report["compressed"]["base"] = {"sha256": base.sha256, **losses}
 
-    by_name = assumptions.by_bound(
-        protocol, config, corpus.record(), declared, test_documents=text.test.size().documents
+    conditions = assumptions.by_bound(protocol, config, corpus.record(), declared, test_documents=test_size.documents)
+    audited = {name: each.after_audit(audit.leak) for name, each in conditions.items()}
+    report |= compression_bounds.all_bounds(
+        train,
+        test,
+        of_base,
+        audited,
+        file_bytes=len(weights),
+        vocab_size=shape.vocabulary,
+        in_use=text.vocab_size,
+        delta=delta,
     )
-    for kind in protocol.kinds:
-        if kind.name in OWN_WEIGHTS or (kind.inequality == "betting" and base is None):
-            continue  # The first are proved below, and the second are only for a change to a frozen base.
-        conditions = by_name[kind.name].after_audit(audit.leak)
-        if conditions.refusal is not None:
-            report["withheld"].append(Withheld(name=kind.name, target=kind.target, reason=conditions.refusal))
-            continue
-        if kind.inequality == "betting":
-            assert of_base is not None
-            bound = compression_bounds.bound_on_change(
-                kind.name, train, of_base, file_bytes=len(weights), vocab_size=text.vocab_size, delta=delta
-            )
-        else:
-            sizes = {"file_bytes": len(weights), "vocab_size": shape.vocabulary, "in_use": text.vocab_size}
-            bound = compression_bounds.bound_on_model(kind.name, train, test, delta=delta, **sizes)
-        bound["assumptions"] = conditions.assumptions
-        if kind.name == "gain":
-            report["gain"] = bound
-        else:
-            report["bounds"].append(bound)
-
     if protocol.covers_own_weights:
         own = intervals.for_own_weights(
             protocol, own_scores, text.conditions, declared["own_weights"], vocab_size=text.vocab_size, delta=delta

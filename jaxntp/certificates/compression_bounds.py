@@ -13,9 +13,11 @@ from jaxtyping import Float
 from jaxntp import data, hosts
 from jaxntp.bounds import concentration
 from jaxntp.certificates import intervals, measurement
+from jaxntp.certificates.assumptions import Conditions
 from jaxntp.certificates.measurement import Advance, DocumentScores
 from jaxntp.certificates.protocols import Kind, Protocol
-from jaxntp.certificates.results import Bound, Report, UpperBound
+from jaxntp.certificates.results import Bound, Report, UpperBound, Withheld
+from jaxntp.certificates.sentences import OWN_WEIGHTS
 from jaxntp.config.checks import require
 from jaxntp.model.decoder import Params
 from jaxntp.scoring.scorer import NOT_FINITE, Scorer, TokenScores
@@ -103,6 +105,43 @@ def code_length(protocol: Protocol, file_bytes: int) -> dict[str, float]:
     }
 
 
+def all_bounds(
+    train: Tally,
+    test: Tally | None,
+    base: Tally | None,
+    conditions: dict[str, Conditions],
+    *,
+    file_bytes: int,
+    vocab_size: int,
+    in_use: int,
+    delta: float,
+) -> Report:
+    """A certificate's `bounds`, `withheld` and any `gain`: all that the protocol provides for a compressed file.
+
+    `base` is the frozen base's tally of the training split, if the file is a change to one.
+    """
+    found: Report = {"bounds": [], "withheld": []}
+    for kind in train.protocol.kinds:
+        name, on_change = kind.name, kind.inequality == "betting"
+        if name in OWN_WEIGHTS or (on_change and base is None):
+            continue
+        if (refusal := conditions[name].refusal) is not None:
+            found["withheld"].append(Withheld(name=name, target=kind.target, reason=refusal))
+            continue
+        if on_change and base is not None:
+            bound = _bound_on_change(name, train, base, file_bytes=file_bytes, vocab_size=in_use, delta=delta)
+        else:
+            bound = bound_on_model(
+                name, train, test, file_bytes=file_bytes, vocab_size=vocab_size, delta=delta, in_use=in_use
+            )
+        bound["assumptions"] = conditions[name].assumptions
+        if name == "gain":
+            found["gain"] = bound
+        else:
+            found["bounds"].append(bound)
+    return found
+
+
 def bound_on_model(
     name: str,
     train: Tally,
@@ -152,7 +191,7 @@ def bound_on_model(
     return bound
 
 
-def bound_on_change(name: str, tuned: Tally, base: Tally, *, file_bytes: int, vocab_size: int, delta: float) -> Report:
+def _bound_on_change(name: str, tuned: Tally, base: Tally, *, file_bytes: int, vocab_size: int, delta: float) -> Report:
     """`training_betting` or `gain`, for a change to a frozen base. The tallies must have kept their documents."""
     assert tuned.scores is not None and base.scores is not None
     protocol, length = tuned.protocol, code_length(tuned.protocol, file_bytes)

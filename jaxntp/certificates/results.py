@@ -172,8 +172,12 @@ class Gain(Result):
     upper: float
     winner: str | None
     """A or B; or None if the interval holds 0, which means undecided and not equal."""
-    clip: float | None = None
-    """In `clipped_gain`, the most that one document's gain or loss counts."""
+
+
+class ClippedGain(Gain):
+    """The same, where no document's gain or loss counts as more than `clip`."""
+
+    clip: float
 
 
 class ComparedModel(Result):
@@ -215,7 +219,7 @@ class Comparison(Gain):
     fingerprint: str
     assumptions: list[str]
     notes: list[str]
-    clipped_gain: Gain | None = None
+    clipped_gain: ClippedGain | None = None
 
 
 def typed(kind: type[R], report: Report) -> R:
