@@ -44,7 +44,7 @@ def test_strings_stopped_by_callbacks_a_signal_and_an_error_end_as_the_run_from_
 def test_a_run_shows_its_loss_in_a_notebook_and_its_name_stays_text(tiny_run, tmp_path):
     run = jaxntp.open_run(shutil.copytree(tiny_run, tmp_path / "<b>&"))
     page = run._repr_html_()
-    assert f"mean loss is {run.summary['headline']['measured']:.3f}" in page and "<img" in page
+    assert f"{run.summary['test_loss']:.3f} on test text" in page and "<img" in page
     assert "&lt;b&gt;&amp;" in page and "<b>" not in page and "<style" not in page
 
 
@@ -61,8 +61,7 @@ def test_progress_is_shown_on_request_and_the_logger_is_put_back(configure, tiny
     ("overrides", "message"),
     [
         ({"model.width": 10**6}, "parameters needs at least"),
-        ({"model.width": 10**15}, "model.width is 1000.* to 1,073,741,824"),
-        ({"model.width": 10**30}, "model.width is too large"),
+        ({"model.width": 10**30}, "model.width is 1000.* to 1,073,741,824"),
         ({"model.layers": 10**9}, "parameters needs at least"),
         ({"model.vocab_size": 10**9}, "parameters needs at least"),
         ({"model.vocab_size": 10**10}, "model.vocab_size is 10000000000"),

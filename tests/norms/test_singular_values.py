@@ -1,5 +1,6 @@
 """Spectral norms end on several CPU devices, and have the values and the derivatives of an SVD."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -42,7 +43,14 @@ def total(stack):
     return norms.spectral_norms(stack, stacked=1).sum()
 
 
-@pytest.mark.parametrize("function", [total, jax.grad(total), norms.stable_ranks, norms.log_spectral_product])
+@pytest.mark.parametrize(
+    "function",
+    [
+        total,
+        jax.grad(total),
+        *(functools.partial(f, stacked=1) for f in (norms.stable_ranks, norms.log_spectral_product)),
+    ],
+)
 def test_lapack_is_never_called(function):
     assert "custom_call" in jax.jit(jnp.linalg.svdvals).lower(STACK).as_text()
     assert "custom_call" not in jax.jit(jax.vmap(function)).lower(STACK).as_text()
