@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from jaxntp.analysis.bound import bound_model, bound_setting
 from jaxntp.api.arguments import Model, Sources, Step, as_json, calling, sources, with_reader
-from jaxntp.api.models import loaded
+from jaxntp.api.models import loaded, require_decoder
 from jaxntp.bounds import Setting
 from jaxntp.bounds.ranges import check_ranges
 from jaxntp.config import DataConfig
@@ -152,6 +152,7 @@ def _measured(
 
     from jaxntp.analysis.measurements import open_text
 
+    require_decoder(model, "Measuring B, C and the Lipschitz product for Li et al.'s bound")
     model, constants = loaded(model, step), dict(given)
     text = open_text(model, data, with_reader(model.run_config().data, reader, seq_len=constants.pop("length", None)))
     return bound_model(model, text, sample_rows=rows, **constants)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 from etils import epath
 
 from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, calling, sources, with_reader
-from jaxntp.api.models import loaded
+from jaxntp.api.models import custom_model_name, loaded
 from jaxntp.certificates.results import Certificate, Comparison, CompressionCertificate, Verification
 from jaxntp.config import MeshConfig, ModelConfig
 from jaxntp.config.checks import POSITIVE, Range, require
@@ -20,6 +20,8 @@ from jaxntp.runs.language_model import LanguageModel
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
+
+    from jaxntp.model.custom import CustomModel
 
 _log = logging.getLogger(__name__)
 _LESS_MEMORY = "Lower --length, or raise --fsdp."
@@ -58,7 +60,7 @@ def certify(
             run's own corpus has moved to.
         compress: A run that is given by its folder is also compressed into its `certificate/`, for bounds from
             training text alone. `compress=False` gives only the interval for the model's own weights, and writes
-            nothing.
+            nothing. A run of your own module is never compressed.
         delta: The probability that a proved statement is false.
         width: Stop scoring once the intervals are this narrow, in nats.
         weight_limit: In the interval by token, a document weighs as at most this many tokens. The default comes from
@@ -83,13 +85,13 @@ def certify(
 
         settings = own_weights.Settings(float(delta), width, weight_limit and int(weight_limit))
         run = RunFolder.at(model) if compress and isinstance(model, str | os.PathLike) else None
-        if run is None or not run.holds_run():
+        if run is None or not run.holds_run() or custom_model_name(run.path):
             require(steps is None and base is None, "Nothing is compressed here, so leave out --steps and --base.")
             model = _placed(model, step, fsdp, length)
             reading = with_reader(model.run_config().data, reader)
             require(bool(reading.test) or not test_data, "This model has no data.test, so leave out --test-data.")
             reading = dataclasses.replace(reading, test=tuple(sources(test_data)) or reading.test)
-            return own_weights.certify_own_weights(model, sources(data), reading, _mesh(model.config, fsdp), settings)
+            return own_weights.certify_own_weights(model, sources(data), reading, _mesh(model.network, fsdp), settings)
 
         require(bundle.find(run) != run, f"{run.path} is a certificate's bundle. Add --verify, or give the run.")
         trained = run.read_config().data
@@ -151,7 +153,7 @@ def compare(
         settings = comparison.Settings(float(delta), limit, width, bool(until_decided), bool(clipped))
         models = [_placed(model, None, fsdp, length) for model in (a, b)]
         reading = with_reader(next((model for model in models if model.run), models[0]).run_config().data, reader)
-        return comparison.compare_models(models, sources(data), reading, _mesh(models[0].config, fsdp), settings)
+        return comparison.compare_models(models, sources(data), reading, _mesh(models[0].network, fsdp), settings)
 
 
 @public
@@ -196,7 +198,7 @@ def verify(
         return verification.verify_bundle(found, locations, fsdp)
 
 
-def _mesh(model: ModelConfig, fsdp: int) -> Mesh:
+def _mesh(model: ModelConfig | CustomModel, fsdp: int) -> Mesh:
     from jaxntp.hardware.mesh import build_mesh
 
     return build_mesh(MeshConfig(fsdp=fsdp), model)
@@ -209,6 +211,8 @@ def _placed(model: Model, step: int | None, fsdp: int, length: int | None) -> La
     model = loaded(model, step, lambda shape: param_shardings(shape, _mesh(shape, fsdp)))
     length = int(length or (model.context if model.run else model.run_config().data.seq_len))
     model.config.check_length(length)
+    if model.custom is not None:
+        model.custom.check_length(length)
     return dataclasses.replace(model, context=length)
 
 

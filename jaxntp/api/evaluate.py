@@ -116,7 +116,7 @@ def evaluate(
             f"A stride of {stride} would skip text. It needs --packing pack, and windows at least as long, "
             f"where the shortest has {min(asked):,} tokens.",
         )
-        mesh = build_mesh(layout, model.config)
+        mesh = build_mesh(layout, model.network)
         results = score_lengths(model, text, asked, mesh, stride=stride, dtype=dtype, batch_size=batch_size)
     return Evaluation(
         results=[LengthScore(**each) for each in results],

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 from etils import epath
 
 from jaxntp.api.arguments import Model, Step, calling
+from jaxntp.api.runs import Run
 from jaxntp.config.checks import require
+from jaxntp.errors import UserError
 from jaxntp.options import Flag, public
 from jaxntp.result import Result
+from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 
 if TYPE_CHECKING:
@@ -67,6 +70,7 @@ def export(
     with calling(progress):
         from jaxntp.hf import export as exporting
 
+        require_decoder(run, "Export")
         folder = exporting.free_folder(out)
         exporting.export(loaded(run, step), folder)
         return Export(out=str(folder), files=sorted(file.name for file in folder.iterdir()))
@@ -82,8 +86,22 @@ def loaded(model: Model, step: int | None, placement: Placement | None = None) -
             isinstance(model, str | os.PathLike),
             f"A {type(model).__name__} is not a model. Give a Run, a folder, a hub id, or what jaxntp.load returns.",
         )
-        return load_sharded(model, placement, step)
+        return load_sharded(model, placement, step, model._custom if isinstance(model, Run) else None)
     require(step in (None, model.step), f"This model is already loaded. Give jaxntp.load(RUN, step={step}) instead.")
     if placement is None:
         return model
-    return dataclasses.replace(model, params=jax.device_put(model.params, placement(model.config)))
+    return dataclasses.replace(model, params=jax.device_put(model.params, placement(model.network)))
+
+
+def require_decoder(model: Model, what: str) -> None:
+    """Refuse to do `what`, which needs our decoder's layout, to a user's own module."""
+    if name := custom_model_name(model):
+        raise UserError(f"{what} works only for jaxntp's own decoder, and this is a run of {name}.")
+
+
+def custom_model_name(model: Model) -> str | None:
+    """None unless `model` is a run of a user's own module, or was loaded from one."""
+    from jaxntp.runs import model_record
+
+    run = RunFolder.at(model) if isinstance(model, str | os.PathLike) else getattr(model, "run", None)
+    return (model_record.read(run)["model"] or {}).get("name") if run and run.holds_run() else None

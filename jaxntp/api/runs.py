@@ -19,6 +19,7 @@ from jaxntp.runs.folder import RunFolder
 from jaxntp.storage import in_bucket
 
 if TYPE_CHECKING:
+    from jaxntp.model.custom import CustomModel
     from jaxntp.runs.language_model import LanguageModel
 
 
@@ -28,6 +29,7 @@ class Run:
 
     path: Path | epath.Path
     """The run's folder. A `gs://` path is an `epath.Path`."""
+    _custom: CustomModel | None = dataclasses.field(default=None, repr=False, compare=False)
     _model: LanguageModel | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     @property
@@ -80,13 +82,25 @@ class Run:
             return f"<p>{html.escape(str(error))}</p>"
 
 
-def open_run(path: epath.PathLike) -> Run:
-    """The run in a folder, finished or not. No weights are read until they are asked for."""
+def open_run(path: epath.PathLike, *, model: Any = None) -> Run:
+    """Open the run in a folder, finished or not. No weights are read until they are asked for.
+
+    Args:
+        path: The folder that `train` wrote, or its `gs://` path.
+        model: The Linen module that `train` was given, if any. A run stores no code, so its weights need it.
+
+    Returns:
+        The run, which `load`, `evaluate`, `certify` and `compare` take as a model.
+    """
     with calling(False):
         folder = RunFolder.at(path)
         require(folder.holds_run(), f"{folder.path} is not a run. Give the folder that `train` wrote.")
         folder.read_config()  # for its refusal of a newer format
-        return Run(_for_users(folder.path))
+        if model is None:
+            return Run(_for_users(folder.path))
+        from jaxntp.runs.model_loader import custom_model_of
+
+        return Run(_for_users(folder.path), custom_model_of(folder, model))
 
 
 @public

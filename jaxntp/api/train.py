@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import optax
 from etils import epath
@@ -16,28 +17,47 @@ from jaxntp.batch import Batch
 from jaxntp.certificates.own_weights import for_summary
 from jaxntp.config import Config
 from jaxntp.config.checks import require, require_whole
+from jaxntp.options import public
 from jaxntp.runs.folder import RunFolder
 from jaxntp.study.report import write_after
 from jaxntp.training import run as training
 from jaxntp.training import run_inputs
+from jaxntp.training.run_setup import Overrides
 
 _LESS_MEMORY = "Lower train.microbatch_size, set model.remat=true or raise mesh.fsdp; `jaxntp plan` shows what fits."
 
 
+@public
 def train(
     config: Config,
     out: epath.PathLike,
     *,
     documents: Iterable[str] | None = None,
+    model: nn.Module | None = None,
+    loss: Callable[[jax.Array, Batch], jax.Array] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     callbacks: Iterable[Callable[[dict[str, Any]], object]] = (),
     progress: bool = False,
 ) -> Run:
     """Train `config` in the folder `out`. The same call again resumes. On many hosts, each makes the call.
 
-    `documents` stand in for `data.train`, and the run keeps their tokens. `optimizer` stands in for the config's, with
-    its schedule, clipping and weight decay. Each callback is given each row of `metrics.jsonl`; if one returns True or
-    raises, the run is saved at that step and stops. Ctrl-C and SIGTERM save too, and then raise `KeyboardInterrupt`.
+    Ctrl-C and SIGTERM save the run, and then raise `KeyboardInterrupt`. docs/extending.md has examples.
+
+    Args:
+        config: What `configure` returns.
+        out: The run's folder or `gs://` path.
+        documents: Strings to train on, in place of `data.train`. The run keeps their tokens.
+        model: A Linen module, in place of the config's `model` section. `model.apply(variables, ids, segment_ids,
+            positions)` must return logits of shape (rows, length, vocab_size).
+        loss: `loss(logits, batch)`, with one value for each token, to train on in place of cross-entropy. Evaluations
+            and intervals remain those of cross-entropy.
+        optimizer: An optax transformation, in place of the config's optimizer, schedule, clipping and weight decay.
+        callbacks: Functions that are given each row of `metrics.jsonl`. If one returns True or raises, the run is
+            saved at that step and stops.
+        progress: Show progress on stderr.
+
+    Returns:
+        The run. Its `summary` is None if a callback stopped it.
     """
     _require_config(config)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
@@ -55,8 +75,7 @@ def train(
         outcome = training.train(
             config,
             out,
-            documents=documents,
-            optimizer=optimizer,
+            given=Overrides(documents, model, loss, optimizer),
             certify=for_summary,
             stop_after=stop_after if callbacks else None,
         )
@@ -67,9 +86,10 @@ def train(
     outcome.pass_signal_on()
     if failures:
         raise failures[0]
-    return open_run(out)
+    return open_run(out, model=model)
 
 
+@public
 def batches(
     config: Config, documents: Iterable[str] | None = None, *, progress: bool = False
 ) -> Callable[[int], Batch]:

@@ -18,6 +18,10 @@ _DISTINCT = (
 _CLUSTERED = ("near_copies", "token_cluster")
 _CUT_OTHERWISE = "The tokenizer was fitted on these same files, cut into other documents. Train without it."
 _FIXED_BEFORE = "The model was fixed before the held-out text was drawn. Nothing is assumed to be independent."
+OF_CUSTOM_MODEL = (
+    "The module sees no later token and no other sequence of its batch, as a test on random tokens found, and no "
+    "held-out text went into its code or its initial weights."
+)
 
 
 class Conditions(NamedTuple):

@@ -20,6 +20,7 @@ from jaxntp.config import DataConfig
 from jaxntp.config.checks import require
 from jaxntp.data.documents import Cut, make_document
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.scoring.leaks import find_leak
 from jaxntp.scoring.scorer import Scorer
 
 CAP = 8.0
@@ -54,7 +55,9 @@ def compare_models(
     hosts.require_same("the text to score", [text.store.text_fingerprint, *text.counted.size()])
     scorers = [measurement.exact_scorer(model, mesh, protocols.CURRENT) for model in models]
     for name, scorer, model in zip("AB", scorers, models, strict=True):
-        refusal = assumptions.audit_refusal(measurement.audit(scorer, model.params, protocols.CURRENT).leak)
+        refusal = find_leak(model, mesh) or assumptions.audit_refusal(
+            measurement.audit(scorer, model.params, protocols.CURRENT).leak
+        )
         require(refusal is None, f"{name} cannot be compared. {refusal}")
 
     sizes, costs = _score(models, scorers, text, settings)
@@ -82,7 +85,8 @@ def compare_models(
         "share_past_limit": intervals.share_past_limit(sizes, settings.weight_limit),
         "models": sides,
         "fingerprint": text.store.text_fingerprint,
-        "assumptions": text.conditions.assumptions,
+        "assumptions": text.conditions.assumptions
+        + [assumptions.OF_CUSTOM_MODEL] * any(model.custom for model in models),
         "counted_as": text.conditions.counted_as,
         "read_limit": text.store.manifest.get("read_limit"),
         "near_copies": None,

@@ -16,7 +16,9 @@ from jaxntp.certificates.measurement import DocumentScores
 from jaxntp.certificates.results import Certificate, Report, Withheld, typed
 from jaxntp.config import Config, DataConfig
 from jaxntp.errors import UserError, explaining_failures
+from jaxntp.model.custom import DECODER_ONLY
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.scoring.leaks import find_leak
 from jaxntp.scoring.scorer import Scorer
 
 _log = logging.getLogger(__name__)
@@ -41,7 +43,7 @@ def certify_own_weights(
     model: LanguageModel, sources: Sequence[str], reading: DataConfig, mesh: Mesh, settings: Settings
 ) -> Certificate:
     """Certify `model` on `sources`, or without any on its run's test split. No file is written."""
-    text = held_out.find_text(model, sources, reading)
+    text = _after_leak_tests(model, held_out.find_text(model, sources, reading), mesh)
     measured = _measure_unless_refused(model, text, mesh, settings)
     documents, counts = text.test.documents, text.test.counts()
     report: Report = {
@@ -57,6 +59,8 @@ def certify_own_weights(
     }
     if model.run is not None and model.step not in (None, model.run_config().train.steps):
         report["notes"].append(assumptions.note_on_unfinished_run(model.step, model.run_config()))
+    if model.custom is not None:
+        report["notes"].append(f"Left out, because they need jaxntp's own decoder: {DECODER_ONLY}.")
     if text.train is None:
         report["notes"].append("The unigram model was fitted to the scored text itself.")
     return typed(Certificate, headline.leading(report) | report)
@@ -72,7 +76,7 @@ def for_summary(model: LanguageModel, config: Config, corpus: data.Corpus, mesh:
             start = held_out.seen_by_starting_weights(config, corpus, model.run)
             whole = held_out.of_run(protocols.CURRENT, config, corpus, start)
             budget = max(config.last_eval_rows * config.eval_len, _LEAST_SUMMARY_TOKENS)
-            text = whole._replace(test=whole.test.first(budget))
+            text = _after_leak_tests(model, whole._replace(test=whole.test.first(budget)), mesh)
             report = _prove(text, _measure_unless_refused(model, text, mesh, Settings(delta)), delta)
             report["unscored"] = whole.test.size().documents - text.test.size().documents
             if config.train.init_from:
@@ -108,6 +112,17 @@ def measure(model: LanguageModel, scorer: Scorer, text: HeldOutText, settings: S
 def unigram_loss(train: data.Documents, test: data.Documents, vocab_size: int) -> float:
     fitted, scored = (data.training_rows(documents, 1024, "pack") for documents in (train, test))
     return data.unigram_loss(fitted, scored, vocab_size)
+
+
+def _after_leak_tests(model: LanguageModel, text: HeldOutText, mesh: Mesh) -> HeldOutText:
+    """A user's own module gets no interval if it sees what it must not, and otherwise one more assumption."""
+    if model.custom is None:
+        return text
+    conditions = text.conditions._replace(
+        assumptions=[*text.conditions.assumptions, assumptions.OF_CUSTOM_MODEL],
+        refusal=find_leak(model, mesh) or text.conditions.refusal,
+    )
+    return text._replace(conditions=conditions)
 
 
 def _measure_unless_refused(model: LanguageModel, text: HeldOutText, mesh: Mesh, settings: Settings) -> Measurement:

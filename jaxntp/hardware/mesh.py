@@ -14,13 +14,15 @@ from jax.sharding import PartitionSpec as P
 from jaxntp.batch import Batch
 from jaxntp.config import MeshConfig, ModelConfig
 from jaxntp.config.checks import require
+from jaxntp.model import interface
+from jaxntp.model.custom import CustomModel
 from jaxntp.model.decoder import Params, param_axes, param_shapes
 from jaxntp.model.sharding import MESH_AXES, spec, weight_sharding
 
 _log = logging.getLogger(__name__)
 
 
-def build_mesh(config: MeshConfig, model: ModelConfig, devices: Sequence[Any] | None = None) -> Mesh:
+def build_mesh(config: MeshConfig, model: ModelConfig | CustomModel, devices: Sequence[Any] | None = None) -> Mesh:
     """The mesh that `config` asks for, if the devices and the model's shape allow it."""
     devices = list(devices or jax.devices())
     one_host = len({device.process_index for device in devices}) == 1
@@ -31,7 +33,9 @@ def build_mesh(config: MeshConfig, model: ModelConfig, devices: Sequence[Any] | 
     return Mesh(grid, layout.axis_names, axis_types=layout.axis_types)
 
 
-def abstract_mesh(config: MeshConfig, model: ModelConfig, devices: int, *, one_host: bool) -> AbstractMesh:
+def abstract_mesh(
+    config: MeshConfig, model: ModelConfig | CustomModel, devices: int, *, one_host: bool
+) -> AbstractMesh:
     """The mesh's axes, without devices. Only on one host may an explicit `mesh.data` leave some idle."""
     per_copy = config.fsdp * config.tensor
     shape = (config.data or max(1, devices // per_copy), config.fsdp, config.tensor)
@@ -41,6 +45,12 @@ def abstract_mesh(config: MeshConfig, model: ModelConfig, devices: int, *, one_h
         f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))} = {used}, "
         f"but the number of devices is {devices}. Make them equal.",
     )
+    if isinstance(model, ModelConfig):
+        _require_divisible(model, config)
+    return AbstractMesh(shape, MESH_AXES, axis_types=(AxisType.Auto,) * 3)
+
+
+def _require_divisible(model: ModelConfig, config: MeshConfig) -> None:
     for name, size, axis, parts in (
         ("width", model.width, "fsdp", config.fsdp),
         ("heads", model.heads, "tensor", config.tensor),
@@ -48,10 +58,11 @@ def abstract_mesh(config: MeshConfig, model: ModelConfig, devices: int, *, one_h
         ("mlp_width", model.hidden_width, "tensor", config.tensor),
     ):
         require(size % parts == 0, f"model.{name} ({size}) is not a multiple of mesh.{axis} ({parts}). Change one.")
-    return AbstractMesh(shape, MESH_AXES, axis_types=(AxisType.Auto,) * 3)
 
 
-def param_shardings(model: ModelConfig, mesh: Mesh) -> Params:
+def param_shardings(model: ModelConfig | CustomModel, mesh: Mesh) -> Params:
+    if isinstance(model, CustomModel):
+        return interface.param_shardings(model.module, mesh, model.length)
     shapes, axes = param_shapes(model), param_axes(model)
     return jax.tree.map(lambda weight, names: weight_sharding(weight.shape, tuple(names), mesh), shapes, axes)
 

@@ -21,10 +21,11 @@ from jaxntp.data import TOKENIZER_FILES, Tokenizer, holds_tokenizer, hub, load_t
 from jaxntp.errors import UserError
 from jaxntp.hf.config import from_settings
 from jaxntp.hf.weights import from_tensors, without_wrappers
+from jaxntp.model.custom import CustomModel
 from jaxntp.model.decoder import Params
 from jaxntp.runs.language_model import LanguageModel
 
-Placement = Callable[[ModelConfig], Params]
+Placement = Callable[[ModelConfig | CustomModel], Params]
 """From a model's shape to a sharding for each of its weights."""
 Fetch = Callable[[Sequence[str]], Path]
 """From the names of files to a local folder that holds those of them that the model has."""

@@ -84,11 +84,11 @@ def generate(
         ids = np.pad(np.asarray(new, np.int32), (0, window - len(new) if len(new) > 1 else 0))
         logits, cache = extend(params, config, cache, ids, cached, len(new) - 1)
         cached = len(seen)
-        seen.append(_draw(np.asarray(logits, np.float64)[:choices], temperature, top_k, rng))
+        seen.append(draw(np.asarray(logits, np.float64)[:choices], temperature, top_k, rng))
         yield seen[-1]
 
 
-def _draw(logits: np.ndarray, temperature: float, top_k: int | None, rng: np.random.Generator) -> int:
+def draw(logits: np.ndarray, temperature: float, top_k: int | None, rng: np.random.Generator) -> int:
     """The Gumbel-max draw from softmax(logits / temperature)."""
     if top_k is not None and top_k < len(logits):
         logits = np.where(logits >= np.partition(logits, -top_k)[-top_k], logits, -np.inf)

@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 
     from jaxntp.data import Tokenizer
     from jaxntp.model import decoder
+    from jaxntp.model.custom import CustomModel
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LanguageModel:
-    """A decoder's weights with what is needed to use them."""
+    """A model's weights with what is needed to use them."""
 
     config: ModelConfig
     """The architecture."""
@@ -35,6 +36,13 @@ class LanguageModel:
     """Where it was trained, if by jaxntp."""
     step: int | None = None
     """Of the run's checkpoint that the weights are from."""
+    custom: CustomModel | None = dataclasses.field(default=None, repr=False)
+    """A user's own module. `params` are then its weights, and `config` gives only `vocab_size` and `max_positions`."""
+
+    @property
+    def network(self) -> ModelConfig | CustomModel:
+        """What computes logits from `params`."""
+        return self.custom or self.config
 
     def logits(self, ids: Any) -> Float[Array, "*rows length vocab"]:
         """Next-token logits, in full float32.
@@ -57,6 +65,8 @@ class LanguageModel:
             )
         self.config.check_length(ids.shape[-1])
         rows = ids.reshape(-1, ids.shape[-1]).astype(np.int32)
+        if self.custom is not None:
+            return self.custom.logits(self.params, rows).reshape(*ids.shape, -1)
         return _compiled_logits()(self.params, self.config, rows).reshape(*ids.shape, -1)
 
     @public
@@ -85,9 +95,10 @@ class LanguageModel:
 
         tokenizer = self.tokenizer
         ids = list(tokenizer.encode(prompt))
-        drawn = generate(
-            self.params,
-            self.config,
+        continued = functools.partial(generate, self.params, self.config)
+        if self.custom is not None:
+            continued = functools.partial(self.custom.generate, self.params)
+        drawn = continued(
             ids if ids[:1] == [tokenizer.bos_id] else [tokenizer.bos_id, *ids],
             tokens=tokens,
             context=self.context,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 from etils import epath
 
@@ -15,8 +17,9 @@ from jaxntp.config.checks import require, require_whole
 from jaxntp.data import hub, load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.hf.pretrained import ADAPTER_FILES, Placement, hub_files, read_pretrained
-from jaxntp.model.decoder import Params, param_shapes
-from jaxntp.runs import compressed, compressed_change
+from jaxntp.model.custom import CustomModel
+from jaxntp.model.decoder import Decoder, Params, param_shapes
+from jaxntp.runs import compressed, compressed_change, model_record
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.storage import in_bucket
@@ -25,12 +28,20 @@ _log = logging.getLogger(__name__)
 _CHOICES = "Give the --out of a `jaxntp train`, a Hugging Face folder, or a hub id such as openai-community/gpt2."
 
 
-def load_sharded(model: epath.PathLike, placement: Placement | None = None, step: int | None = None) -> LanguageModel:
-    """Each weight is read straight to where `placement` wants it, which by default is one device."""
+def load_sharded(
+    model: epath.PathLike,
+    placement: Placement | None = None,
+    step: int | None = None,
+    custom: CustomModel | None = None,
+) -> LanguageModel:
+    """Each weight is read straight to where `placement` wants it, which by default is one device.
+
+    A run of a user's own module needs `custom`, from `custom_model_of`.
+    """
     require_whole("step", step, 1, 2**31 - 1)
     run, placement = RunFolder.at(model), placement or _on_one_device
     if run.holds_run() and not (run.path / compressed.NAME).exists():
-        return _load_run(run, placement, step)
+        return _load_run(run, placement, step, custom)
     require(step is None, f"{os.fspath(model)} is not a run, so it has no checkpoints to choose among. Give no step.")
     if run.holds_run():
         return _load_compressed(run, placement)
@@ -43,18 +54,39 @@ def load_sharded(model: epath.PathLike, placement: Placement | None = None, step
     return read_pretrained(name, hub_files(name), placement)
 
 
-def _on_one_device(config: ModelConfig) -> Params:
+def custom_model_of(run: RunFolder, module: nn.Module) -> CustomModel | None:
+    """Refuses a module that the run did not train. None if it is the run's `Decoder`."""
+    config, custom = run.read_config(), None
+    length = max(config.data.seq_len, config.eval_len)
+    if type(module) is not Decoder:
+        custom = CustomModel.checked(module, length)
+    model_record.require_same(run, {"model": model_record.describe_model(custom)})
+    if custom is None:
+        given = dataclasses.replace(module.config, vocab_size=module.config.vocab_size or config.model.vocab_size)
+        require(
+            given.resolved(length).architecture == config.model.architecture,
+            f"{run.path} was trained with a Decoder of another shape. Leave out model=; the run knows its own.",
+        )
+    return custom
+
+
+def _shapes(model: ModelConfig | CustomModel) -> Params:
+    return model.shapes if isinstance(model, CustomModel) else param_shapes(model)
+
+
+def _on_one_device(model: ModelConfig | CustomModel) -> Params:
     sharding = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    return jax.tree.map(lambda _: sharding, param_shapes(config))
+    return jax.tree.map(lambda _: sharding, _shapes(model))
 
 
-def _load_run(run: RunFolder, placement: Placement, asked: int | None) -> LanguageModel:
+def _load_run(run: RunFolder, placement: Placement, asked: int | None, custom: CustomModel | None) -> LanguageModel:
     from jaxntp.runs.checkpoints import restore_newest, restore_step
 
+    if custom is None:
+        model_record.require_same(run, {"model": None})
     config = run.read_config()
-    target = jax.tree.map(
-        lambda weight, sharding: weight.update(sharding=sharding), param_shapes(config.model), placement(config.model)
-    )
+    network = custom or config.model
+    target = jax.tree.map(lambda weight, place: weight.update(sharding=place), _shapes(network), placement(network))
     items = {"params": target}
     restored = restore_newest(run.path, items) if asked is None else restore_step(run.path, items, int(asked))
     if restored is None:
@@ -63,7 +95,7 @@ def _load_run(run: RunFolder, placement: Placement, asked: int | None) -> Langua
     if asked is None and step != config.train.steps:
         _log.warning("%s is unfinished: these are the weights of step %d of %d", run.path, step, config.train.steps)
     tokenizer = load_tokenizer(os.fspath(run.path))
-    return LanguageModel(config.model, items["params"], tokenizer, config.data.seq_len, run, step)
+    return LanguageModel(config.model, items["params"], tokenizer, config.data.seq_len, run, step, custom)
 
 
 def _load_compressed(bundle: RunFolder, placement: Placement) -> LanguageModel:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,15 +12,19 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxntp import data, hosts
-from jaxntp.config import DataConfig
+from jaxntp.config import DataConfig, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.config.data import Packing
 from jaxntp.hardware.attention import choose_execution
+from jaxntp.model.custom import CustomModel
+from jaxntp.model.execution import Execution
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.scoring import scored_text
+from jaxntp.scoring.leaks import find_leak
 from jaxntp.scoring.scorer import evaluate
 from jaxntp.scoring.windows import Windows
 
+_log = logging.getLogger(__name__)
 _LARGEST_EXPONENT = 700
 
 
@@ -88,16 +93,15 @@ def score_lengths(
 ) -> list[dict[str, Any]]:
     """A result for each window length. Without a `stride`, windows do not overlap."""
     require(not text.streams or min(lengths) > 1, "A window of a text file needs at least 2 tokens. Raise --lengths.")
-    settings: dict[str, Any] = {"dtype": dtype or model.config.dtype}
-    shape = dataclasses.replace(model.config, **settings)
     # A run has seen a begin token before every text, and its exported tokenizer adds one.
     begin_token = not text.streams or model.run is not None or model.tokenizer.adds_begin_token
     cutting: dict[str, Any] = {"packing": text.packing, "streams": text.streams, "begin_token": begin_token}
+    cutting["shorten"] = model.custom is None  # A user's module may read only the length that it was built for.
     tables = [Windows(text.documents, model.tokenizer, length=n, stride=stride or n, **cutting) for n in lengths]
-    execution = choose_execution(shape, max(rows.length for rows in tables), mesh)
+    network, execution = _how_to_run(model, [rows.length for rows in tables], mesh, dtype)
     results = []
     for length, rows in zip(lengths, tables, strict=True):
-        score = evaluate(model.params, shape, rows, execution, batch_size=batch_size, stage=f"length {length}")
+        score = evaluate(model.params, network, rows, execution, batch_size=batch_size, stage=f"length {length}")
         require(math.isfinite(score.loss), f"The loss at length {length} is {score.loss}. The weights have diverged.")
         sizes = text.sizes
         if sizes is not None and text.packing == "truncate":
@@ -112,11 +116,25 @@ def score_lengths(
                 "bits_per_byte": score.text_nats / math.log(2) / size if size else None,
                 "tokens": score.tokens,
                 "bytes": size,
-                "dtype": np.dtype(execution.dtype).name,
+                "dtype": "the model's own" if model.custom else np.dtype(execution.dtype).name,
                 "cut": _how_it_was_cut(text, length, stride or length, begin_token),
             }
         )
     return results
+
+
+def _how_to_run(
+    model: LanguageModel, lengths: list[int], mesh: Mesh, dtype: Any
+) -> tuple[ModelConfig | CustomModel, Execution]:
+    if model.custom is None:
+        config = dataclasses.replace(model.config, dtype=dtype or model.config.dtype)
+        return config, choose_execution(config, max(lengths), mesh)
+    require(dtype is None, "Your own module chooses its precision itself. Leave out --dtype.")
+    for length in lengths:
+        model.custom.check_length(length)
+    if leak := find_leak(model, mesh):
+        _log.warning("%s", leak)
+    return model.custom, Execution(mesh=mesh)
 
 
 def _how_it_was_cut(text: ScoredText, length: int, stride: int, begin_token: bool) -> str:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
@@ -26,6 +27,7 @@ from jaxntp.config.checks import require
 from jaxntp.hardware.attention import choose_execution
 from jaxntp.hardware.memory import rows_per_pass
 from jaxntp.hardware.mesh import host_rows, place_batch, replicated, row_sharding
+from jaxntp.model.custom import CustomModel
 from jaxntp.model.decoder import Params
 from jaxntp.model.execution import Execution
 from jaxntp.model.inference import map_logits, token_losses
@@ -83,7 +85,7 @@ class Scorer:
 
     def __init__(
         self,
-        model: ModelConfig,
+        model: ModelConfig | CustomModel,
         length: int,
         execution: Execution,
         *,
@@ -94,7 +96,12 @@ class Scorer:
         self.model, self.length, self.execution, self.mesh = model, length, execution, execution.mesh
         self.thresholds, self.vocab_size = thresholds, model.vocabulary
         shards = execution.row_shards
-        per_device = -(-batch_size // shards) if batch_size else rows_per_pass(model, length, execution)
+        if batch_size:
+            per_device = -(-batch_size // shards)
+        elif isinstance(model, CustomModel):
+            per_device = model.rows_per_device(length, execution)
+        else:
+            per_device = rows_per_pass(model, length, execution)
         self.batch_size = min(hosts.gather(per_device)) * shards
         """Over all devices, and the same on every host."""
         self.host_rows = host_rows(self.mesh, self.batch_size)
@@ -102,7 +109,12 @@ class Scorer:
 
     @classmethod
     def exact(cls, model: LanguageModel, mesh: Mesh, thresholds: Thresholds) -> Scorer:
-        """A scorer for the model's own context length, whose matmuls are all in full float32."""
+        """A scorer for the model's own context length, whose matmuls are all in full float32.
+
+        A user's own module chooses its precision itself.
+        """
+        if model.custom is not None:
+            return cls(model.custom, model.context, Execution(mesh=mesh), thresholds=thresholds)
         execution = choose_execution(dataclasses.replace(model.config, dtype="float32"), model.context, mesh)
         return cls(model.config, model.context, execution, thresholds=thresholds)
 
@@ -174,7 +186,7 @@ class Scorer:
 
 def evaluate(
     params: Params,
-    model: ModelConfig,
+    model: ModelConfig | CustomModel,
     rows: Table,
     execution: Execution,
     *,
@@ -214,9 +226,12 @@ def in_batches(indices: np.ndarray | range, size: int) -> Iterator[np.ndarray]:
 
 # Only the last few programs are cached, or every run of a sweep would keep its own in memory.
 @functools.lru_cache(maxsize=4)
-def _loss_program(model: ModelConfig, execution: Execution) -> jax.stages.Wrapped:
+def _loss_program(model: ModelConfig | CustomModel, execution: Execution) -> jax.stages.Wrapped:
     def score_rows(params: Params, batch: Batch) -> tuple[Array, Array]:
-        losses, _ = token_losses(params, model, batch, execution)
+        if isinstance(model, CustomModel):
+            losses = model.map_logits(optax.softmax_cross_entropy_with_integer_labels, params, batch, execution)
+        else:
+            losses, _ = token_losses(params, model, batch, execution)
         weighted = jnp.stack([losses * batch["weights"], batch["weights"]])
         by_position = jnp.zeros((2, losses.shape[1])).at[:, batch["positions"]].add(weighted)
         return jnp.stack([*weighted, losses * batch["text_weights"]]).sum(2), by_position
@@ -226,10 +241,14 @@ def _loss_program(model: ModelConfig, execution: Execution) -> jax.stages.Wrappe
 
 
 @functools.lru_cache(maxsize=4)
-def _token_program(model: ModelConfig, execution: Execution, thresholds: Thresholds) -> jax.stages.Wrapped:
+def _token_program(
+    model: ModelConfig | CustomModel, execution: Execution, thresholds: Thresholds
+) -> jax.stages.Wrapped:
     def score_tokens(params: Params, batch: Batch) -> Array:
-        scores, _ = map_logits(functools.partial(_token_scores, thresholds), params, model, batch, execution)
-        return jnp.stack(scores, axis=-1)
+        read = functools.partial(_token_scores, thresholds)
+        if isinstance(model, CustomModel):
+            return jnp.stack(model.map_logits(read, params, batch, execution), axis=-1)
+        return jnp.stack(map_logits(read, params, model, batch, execution)[0], axis=-1)
 
     assert execution.mesh is not None
     return jax.jit(score_tokens, out_shardings=row_sharding(execution.mesh))

@@ -37,6 +37,7 @@ class Windows:
         packing: Packing = "pack",
         streams: bool = False,
         begin_token: bool = True,
+        shorten: bool = True,
     ) -> None:
         self._markers, self._loss_ends = (tokenizer.bos_id, tokenizer.eos_id), length - streams
         skipped = int(not begin_token)
@@ -58,7 +59,7 @@ class Windows:
             self._in_loss = np.append(self._in_loss, np.zeros(len(firsts), bool))
         windows = dataclasses.replace(documents.select(owners), starts=starts, lengths=sizes)
         # A model with a long context should not score rows that are mostly padding.
-        self.length = min(length, -(-int(sizes.max() - 1) // _ROW_MULTIPLE) * _ROW_MULTIPLE)
+        self.length = min(length, -(-int(sizes.max() - 1) // _ROW_MULTIPLE) * _ROW_MULTIPLE) if shorten else length
         self._rows = scoring_rows(windows, self.length, "pack")
 
     def __len__(self) -> int:

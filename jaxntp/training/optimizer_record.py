@@ -9,18 +9,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxntp.config import ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.config.loading import FORMAT_VERSION
 from jaxntp.errors import UserError
-from jaxntp.model.decoder import Params, param_shapes
+from jaxntp.model.decoder import Params
 from jaxntp.runs.folder import RunFolder
 from jaxntp.training.optimizer import Optimizer
 
 RECORD = "optimizer.json"
 
 
-def describe_optimizer(given: Optimizer, model: ModelConfig) -> dict[str, Any] | None:
+def describe_optimizer(given: Optimizer, params: Params) -> dict[str, Any] | None:
     """The names and shapes in the optimizer's state. An optimizer that cannot update this model is refused."""
     if given is None:
         return None
@@ -28,7 +27,7 @@ def describe_optimizer(given: Optimizer, model: ModelConfig) -> dict[str, Any] |
         hasattr(given, "init") and hasattr(given, "update"),
         f"optimizer is a {type(given).__name__}, not an optax transformation. Give one such as optax.lion(1e-3).",
     )
-    params, optimizer = param_shapes(model), optax.with_extra_args_support(given)
+    optimizer = optax.with_extra_args_support(given)
 
     def update(gradient: Params, state: optax.OptState, params: Params, loss: jax.Array) -> Any:
         updates, state = optimizer.update(gradient, state, params, value=loss)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -13,15 +13,14 @@ from jax.sharding import Mesh
 from jaxntp import data, hosts, progress
 from jaxntp.config import Config
 from jaxntp.errors import Stopped
-from jaxntp.model.decoder import count_params
+from jaxntp.runs import model_record
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.metrics import part_keys, scored
 from jaxntp.scoring.scorer import evaluate
 from jaxntp.training.corpus_summary import corpus_lines
 from jaxntp.training.loop import Row, run_steps
-from jaxntp.training.optimizer import Optimizer
 from jaxntp.training.profiling import profiled
-from jaxntp.training.run_setup import OpenRun, opened
+from jaxntp.training.run_setup import OpenRun, Overrides, opened
 from jaxntp.training.signals import catching_stop_signals
 from jaxntp.training.step import TrainState
 from jaxntp.training.summary import summarize
@@ -52,8 +51,7 @@ def train(
     config: Config,
     out: epath.PathLike,
     *,
-    documents: Iterable[str] | None = None,
-    optimizer: Optimizer = None,
+    given: Overrides = Overrides(),  # noqa: B008
     certify: Certifier | None = None,
     stop_after: Callable[[Row], bool] | None = None,
 ) -> Outcome:
@@ -62,7 +60,7 @@ def train(
     `stop_after` is given each row of `metrics.jsonl`, and the run is saved and stops at the first that it accepts.
     `certify` gives further entries of the summary: its `headline` and `certificate`.
     """
-    with opened(config, out, documents, optimizer) as run, catching_stop_signals() as signals:
+    with opened(config, out, given) as run, catching_stop_signals() as signals:
         config, corpus, _ = run.inputs
         settings, first_step, speed, enough = config.train, int(run.state.step), None, False
         last_eval_tokens = min(corpus.test.tokens, config.last_eval_rows * config.eval_len)
@@ -90,7 +88,8 @@ def train(
         )
         run.shared.wait_for_save()
         step = int(state.step)
-        model = LanguageModel(config.model, state.params, corpus.tokenizer, config.data.seq_len, run.folder, step)
+        context = config.data.seq_len
+        model = LanguageModel(config.model, state.params, corpus.tokenizer, context, run.folder, step, run.custom)
         del state  # and with it the optimizer's memory
         summary = _finish(run, model, certify, speed, trained=step > first_step) if step == settings.steps else None
     return Outcome(model, summary, next((each[0] for each in hosts.gather(signals) if each), None))
@@ -110,9 +109,10 @@ def _announce(run: OpenRun, step: int) -> None:
                 "%s",
                 f"  {name}: {len(rows):,} rows, {drawn / places:.1%} of those drawn, {drawn / len(rows):.3g} epochs",
             )
+    name, parameters = model_record.name_and_size(run.folder, config)
     _log.info(
         "%s",
-        f"{run.folder.path}: a {config.model.description} model of {count_params(config.model):,} parameters, "
+        f"{run.folder.path}: a {name} model of {parameters:,} parameters, "
         f"{config.train.steps:,} steps of {config.train.batch_size:,} rows of {config.data.seq_len:,}",
     )
     progress.report("training", step, config.train.steps or 0, "compiling")
@@ -146,6 +146,7 @@ def _finish(
 def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:
     """Both splits are cut into rows in the same way and scored by the same evaluator, so their gap has one cause."""
     (config, corpus, _), execution = run.inputs, run.execution
+    network = run.custom or config.model
     splits, named, parts = (
         {
             name: data.scoring_rows(each, config.eval_len, config.data.packing)
@@ -163,15 +164,15 @@ def _split_scorer(run: OpenRun) -> Callable[[TrainState, bool], Row]:
         of_splits = max(config.train.eval_rows, min(most, len(splits["test"])))
         row: Row = {}
         for name, rows in splits.items():
-            result = evaluate(state.params, config.model, rows.sample(of_splits), execution)
+            result = evaluate(state.params, network, rows.sample(of_splits), execution)
             row |= {f"eval/{name}_loss": result.loss, f"eval/{name}_tokens": result.tokens}
             if last:
                 row[f"eval/{name}_loss_by_position"] = result.by_position.tolist()
         for (loss_key, tokens_key), rows in others.items():
-            result = evaluate(state.params, config.model, rows.sample(most), execution)
+            result = evaluate(state.params, network, rows.sample(most), execution)
             row |= {loss_key: result.loss, tokens_key: result.tokens}
         if stream is not None:  # A published figure is of exactly these tokens, so the last evaluation scores all.
-            result = evaluate(state.params, config.model, stream if last else stream.sample(most), execution)
+            result = evaluate(state.params, network, stream if last else stream.sample(most), execution)
             row |= {"eval/stream_loss": result.loss, "eval/stream_tokens": result.tokens}
         return row
 

@@ -9,17 +9,22 @@ import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import flax.linen as nn
+
 from jaxntp import data
 from jaxntp.batch import Batch
 from jaxntp.config import Config, DataConfig, ModelConfig
 from jaxntp.config.checks import require
 from jaxntp.config.model import HOW_IT_RUNS
 from jaxntp.hardware.mesh import build_mesh, param_shardings
+from jaxntp.model.custom import CustomModel
+from jaxntp.model.decoder import Decoder
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.runs.model_loader import load_sharded
 
 _log = logging.getLogger(__name__)
+_DECODER_ONLY = ("train.init_from", "train.rank", "train.subspace")
 
 
 class Inputs(NamedTuple):
@@ -44,6 +49,32 @@ class Inputs(NamedTuple):
         return data.training_batches(
             mixture, batch_size=settings.batch_size, seed=settings.seed, limit=limit, part=part
         )
+
+
+def with_model(config: Config, module: nn.Module | None) -> tuple[Config, CustomModel | None]:
+    """A `Decoder` becomes `config.model`. Any other module is checked, and the keys that describe ours are reset."""
+    if module is None:
+        return config, None
+    if type(module) is Decoder:
+        return dataclasses.replace(config, model=module.config), None
+    asked, default = config.flat(), Config().flat()
+    for key in (*(f"constraints.{name}" for name in config.constraints.caps), *_DECODER_ONLY):
+        require(asked[key] == default[key], f"{key} works only for jaxntp's own decoder. Leave it out, or model=.")
+    custom = CustomModel.checked(module, max(config.data.seq_len, config.eval_len))
+    custom.check_length(min(config.data.seq_len, config.eval_len))
+    # A tokenizer that is still to be trained gets the module's size.
+    size = config.model.vocab_size or (custom.vocabulary if config.data.tokenizer is None else None)
+    model = ModelConfig(vocab_size=size, max_positions=config.model.max_positions, dtype="float32")
+    return dataclasses.replace(config, model=model), custom
+
+
+def require_vocabulary(custom: CustomModel, inputs: Inputs) -> None:
+    width, tokens, size = custom.vocabulary, inputs.corpus.tokenizer.vocab_size, inputs.config.model.vocabulary
+    require(
+        width == size,
+        f"The model gives {width:,} logits for each token, but the vocabulary has {size:,} entries. Make it give "
+        f"{size:,}" + (f", or set model.vocab_size={width} if that is meant." if width >= tokens else "."),
+    )
 
 
 def with_start(config: Config, stored: Config | None) -> tuple[Config, Callable[[], LanguageModel | None]]:

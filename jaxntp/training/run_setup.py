@@ -7,8 +7,9 @@ import dataclasses
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 from etils import epath
 from jax.sharding import Mesh
@@ -21,8 +22,10 @@ from jaxntp.hardware.memory import check_batch, choose_microbatch, require_room,
 from jaxntp.hardware.mesh import build_mesh, host_rows, place_batch
 from jaxntp.model.changes import Change
 from jaxntp.model.coverage import Proof, require_covered
+from jaxntp.model.custom import CustomModel
+from jaxntp.model.decoder import param_shapes
 from jaxntp.model.execution import Execution
-from jaxntp.runs import checkpoints
+from jaxntp.runs import checkpoints, model_record
 from jaxntp.runs.folder import RunFolder
 from jaxntp.training import run_inputs
 from jaxntp.training.from_config import abstract_state, init_state, make_step, starting_loss_scale
@@ -37,11 +40,21 @@ _log = logging.getLogger(__name__)
 _PLACES = ("data.train", "data.test", "data.tokenizer", "data.mixture", "data.validation", "train.init_from")
 
 
+class Overrides(NamedTuple):
+    """What a Python caller gives in place of the config's."""
+
+    documents: Iterable[str] | None = None
+    model: nn.Module | None = None
+    loss: Callable[[jax.Array, Batch], jax.Array] | None = None
+    optimizer: Optimizer = None
+
+
 class OpenRun(NamedTuple):
     """All that the loop needs."""
 
     shared: SharedRun
     inputs: Inputs
+    custom: CustomModel | None
     mixture: data.Mixture
     validation: data.Validation
     execution: Execution
@@ -59,75 +72,105 @@ class OpenRun(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(
-    config: Config, out: epath.PathLike, documents: Iterable[str] | None = None, optimizer: Optimizer = None
-) -> Iterator[OpenRun]:
+def opened(config: Config, out: epath.PathLike, given: Overrides) -> Iterator[OpenRun]:
     """Hold the run in `out`, at its newest checkpoint if it has one. A start that is refused leaves nothing behind."""
     with contextlib.ExitStack() as held:
-        yield _set_up(SharedRun(out, held), config, documents, optimizer)
+        yield _set_up(SharedRun(out, held), config, given)
 
 
-def _set_up(run: SharedRun, config: Config, documents: Iterable[str] | None, optimizer: Optimizer) -> OpenRun:
-    folder, stored = run.folder, run.stored_config
+def _set_up(run: SharedRun, config: Config, given: Overrides) -> OpenRun:
+    folder, stored, optimizer = run.folder, run.stored_config, given.optimizer
+
+    # Check the model, read the text and check the rest, before anything is written.
+    with run.checking():
+        config, custom = run_inputs.with_model(config, given.model)
+        code = {"model": model_record.describe_model(custom)}
+        if stored is not None:
+            model_record.require_same(folder, code)
     config, start = run_inputs.with_start(config, stored)
     adam = optimizer is None and config.train.optimizer == "adamw" and not config.train.freezes_base
-
-    # Read the text and check everything, before anything is written.
     with run.checking():
         require_room(config, adam=adam)
-        mesh = build_mesh(config.mesh, config.model)
+        mesh = build_mesh(config.mesh, custom or config.model)
         check_batch(config, mesh)
         if stored is None:
-            inputs = run_inputs.new_inputs(config, start(), documents)
+            inputs = run_inputs.new_inputs(config, start(), given.documents)
         else:
-            inputs = run_inputs.resumed_inputs(config, folder, stored, documents)
+            inputs = run_inputs.resumed_inputs(config, folder, stored, given.documents)
         config, mixture = inputs.config, inputs.mixture()
         validation = data.Validation(config.data, inputs.corpus, folder.path if stored else None)
         require_room(config, adam=adam)  # again, now that the size of the vocabulary is known
-        if config.train.track_norms:
+        if custom is not None:
+            run_inputs.require_vocabulary(custom, inputs)
+        elif config.train.track_norms:
             require_covered(Proof.NORMS, config.model)
-        described = describe_optimizer(optimizer, config.model)
+        code["loss"] = model_record.describe_loss(given.loss, config)
+        described = describe_optimizer(optimizer, custom.shapes if custom else param_shapes(config.model))
+        if stored is not None:
+            model_record.require_same(folder, {"loss": code["loss"]})
+            require_same_optimizer(folder, described)
     run.require_agreement(
         {
             "the corpus's fingerprint": inputs.corpus.fingerprint,
             "the settings' hash": _settings_hash(config),
             "the validation sets": [list(validation.sets), validation.fingerprints],
+            "the model and the loss": code,
             "the optimizer": described,
         }
     )
-    if stored is not None:
-        run.decide(lambda: require_same_optimizer(folder, described))
     if change := Change.of(config.model, config.train):
         _log.info("%s stays frozen under a change of %s coefficients", config.train.init_from, f"{change.size:,}")
 
     # Choose how to compute on these devices.
     config = _with_resumed_dtype(config, mesh, run)
-    execution = training_execution(config, mesh, folder)
+    execution = Execution(mesh=mesh) if custom else training_execution(config, mesh, folder)
     run.require_agreement({"the attention implementation": execution.attention})
-    microbatch = run.decide(lambda: choose_microbatch(config, execution))
+    microbatch = run.decide(lambda: _microbatch(config, execution, custom))
 
     # Record the run, and restore or initialize its state.
     run.start_writing()
-    target = abstract_state(config, mesh, optimizer)
+    module = custom.module if custom else None
+    target = abstract_state(config, mesh, optimizer, module)
     if stored is not None and stored.train.steps != config.train.steps:
         rewind(folder, stored, inputs.corpus, _items(target))
 
     def write_start() -> None:
         _record_training(folder, inputs, mixture)
-        _write_start(folder, inputs, stored, described, execution)
+        if stored is None:
+            inputs.corpus.save(folder.path)
+            write_optimizer(folder, described)
+            model_record.write(folder, code)
+        # Until `config.yaml` exists the folder is not a run, and a start that was killed is done again.
+        if stored is None or (stored != inputs.config and not folder.is_finished()):
+            folder.write_config(inputs.config)
+        if custom is None:
+            write_record(folder, inputs.config, execution)
         validation.save(folder.path)
 
     run.write(write_start)
     state = _restored_state(run, target, config)
     if state is None:
-        state = init_state(config, mesh, getattr(start(), "params", None), optimizer)
+        state = init_state(config, mesh, getattr(start(), "params", None), optimizer, module)
     run.open_writers(config, int(state.step))
 
     rows_at = inputs.batches(mixture, host_rows(mesh, config.train.batch_size))
-    step = make_step(config, execution, microbatch=microbatch, rows=len(inputs.rows), optimizer=optimizer)
-    return OpenRun(
-        run, inputs, mixture, validation, execution, microbatch, state, step, lambda n: place_batch(rows_at(n), mesh)
+
+    def batch_at(step: int) -> Batch:
+        return place_batch(rows_at(step), mesh)
+
+    rows = len(inputs.rows)
+    step = make_step(
+        config, execution, microbatch=microbatch, rows=rows, optimizer=optimizer, model=module, loss=given.loss
     )
+    return OpenRun(run, inputs, custom, mixture, validation, execution, microbatch, state, step, batch_at)
+
+
+def _microbatch(config: Config, execution: Execution, custom: CustomModel | None) -> int:
+    if custom is None or config.train.microbatch_size is not None:
+        return choose_microbatch(config, execution)
+    per_device = config.train.batch_size // execution.row_shards
+    most = custom.rows_per_device(config.data.seq_len, execution)
+    return execution.row_shards * max(rows for rows in range(1, most + 1) if per_device % rows == 0)
 
 
 def _with_resumed_dtype(config: Config, mesh: Mesh, run: SharedRun) -> Config:
@@ -156,18 +199,6 @@ def _record_training(run: RunFolder, inputs: Inputs, mixture: data.Mixture) -> N
     settings = inputs.config.train
     rows = (settings.steps or 0) * settings.batch_size
     data.record_training(run.path, inputs.corpus, mixture, rows=rows, seed=settings.seed, start=settings.init_from)
-
-
-def _write_start(
-    run: RunFolder, inputs: Inputs, stored: Config | None, optimizer: dict[str, Any] | None, execution: Execution
-) -> None:
-    """Until `config.yaml` exists the folder is not a run, and a start that was killed is done again."""
-    if stored is None:
-        inputs.corpus.save(run.path)
-        write_optimizer(run, optimizer)
-    if stored is None or (stored != inputs.config and not run.is_finished()):
-        run.write_config(inputs.config)
-    write_record(run, inputs.config, execution)
 
 
 def _items(state: TrainState) -> checkpoints.Items:

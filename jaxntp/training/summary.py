@@ -13,8 +13,8 @@ import jaxntp
 from jaxntp import data
 from jaxntp.config.loading import FORMAT_VERSION
 from jaxntp.kernels.implementations import family
-from jaxntp.model.decoder import count_params
 from jaxntp.model.execution import Execution
+from jaxntp.runs import model_record
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.metrics import read_metrics
 from jaxntp.training.run_inputs import Inputs
@@ -39,9 +39,9 @@ def summarize(
     norms = {name: last[f"norms/{name}"] for name in _NORMS if f"norms/{name}" in last}
     test_rows = data.scoring_rows(corpus.test, config.eval_len, config.data.packing)
     assert execution.mesh is not None
-    return {
+    summary = {
         "format_version": FORMAT_VERSION,
-        "parameters": count_params(config.model),
+        "parameters": model_record.name_and_size(run, config)[1],
         "steps": last["step"],
         **({"skipped_steps": skipped} if skipped or "train/skipped" in last else {}),
         "tokens_seen": tokens_seen,
@@ -65,6 +65,12 @@ def summarize(
         "versions": {"jaxntp": jaxntp.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},
     }
+    given = model_record.read(run)
+    summary |= {part: each["name"] for part, each in given.items() if each}
+    if given["model"]:  # It chooses its own attention and precision.
+        summary |= dict.fromkeys(("attention", "kernel", "dtype"))
+        summary["left_out"] = model_record.on_left_out(given["model"])
+    return summary
 
 
 def on_binding(constraints: dict[str, dict[str, float]]) -> list[str]:

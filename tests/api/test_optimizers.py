@@ -6,6 +6,7 @@ import pytest
 
 import jaxntp
 from jaxntp.hardware.mesh import build_mesh
+from jaxntp.model.decoder import param_shapes
 from jaxntp.runs import checkpoints
 from jaxntp.training.from_config import abstract_state
 from jaxntp.training.optimizer_record import describe_optimizer
@@ -86,7 +87,7 @@ def test_a_run_of_the_configs_optimizer_takes_no_other(configure, tiny_run):
 @pytest.mark.parametrize(("given", "message"), [(optax.adam, "not an optax"), (optax.lbfgs(), "value_fn")])
 def test_an_optimizer_that_cannot_work_is_refused_with_its_own_complaint(given, message, configure):
     with pytest.raises(jaxntp.UserError, match=message):
-        describe_optimizer(given, configure().model)
+        describe_optimizer(given, param_shapes(configure().model))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "bool"])

@@ -9,6 +9,7 @@ from jaxntp.analysis.premises import weight_norms
 from jaxntp.certificates import bundle, headline, sentences
 from jaxntp.certificates.assumptions import assumptions
 from jaxntp.config import Config
+from jaxntp.runs import model_record
 from jaxntp.runs.folder import RunFolder
 from jaxntp.runs.language_model import LanguageModel
 from jaxntp.study.history import History, read_history
@@ -27,17 +28,17 @@ Json = dict[str, Any]
 
 
 def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
-    config, record, history = run.read_config(), run.read_json("data.json"), read_history(run)
+    config, history, custom = run.read_config(), read_history(run), model_record.read(run)["model"]
     summary = run.read_json("summary.json") if run.is_finished() else None
     found = bundle.find(run)
     changed = bundle.changed_files(found) if found else []
     certified = bundle.read_report(found) if found and not changed else None
-    measured = theorem.of_run(run, config, model) if config.train.track_norms else None
+    measured = theorem.of_run(run, config, model) if config.train.track_norms and not custom else None
     formulas, proved = measured["bounds"] if measured else [], _proved(summary, certified)
 
     page = Page(f"Run {run.path.name}")
     _add_answer(page, config, history, summary, certified)
-    page.paragraph(" ".join(run_sentences.on_training(config, record, history, summary)))
+    page.paragraph(" ".join(run_sentences.on_training(run, config, history, summary)))
     if (run.path / SCORES).exists():
         page.paragraph("This run is part of a sweep, which scores all its training text. Cite the sweep's gap.")
     if summary is not None and "constraints" in summary:
@@ -46,16 +47,23 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
     page.heading("What is proved")
     if proved is not None:
         page.paragraph(run_sentences.on_proved(proved))
-    page.paragraph(
-        f"The certificate is left out, because {changed[0]} has changed since it was issued."
-        if changed
-        else run_sentences.on_certificates(certified)
-    )
-    page.paragraph(run_sentences.on_theorem(measured, config))
+    if custom:
+        page.paragraph(model_record.on_left_out(custom))
+    else:
+        page.paragraph(
+            f"The certificate is left out, because {changed[0]} has changed since it was issued."
+            if changed
+            else run_sentences.on_certificates(certified)
+        )
+        page.paragraph(run_sentences.on_theorem(measured, config))
     if formulas or proved:
         _add_bounds(page, config, formulas, proved)
     if config.train.track_norms:
-        _add_norms(page, config, history, measured)
+        page.heading("How large the weights grew")
+        if custom:
+            _add_frobenius_norms(page, history)
+        else:
+            _add_norms(page, config, history, measured)
     if (sample := read_sample(run)) is not None:
         page.heading("A sample")
         page.verbatim(sample)
@@ -66,7 +74,7 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
     changes = [
         (key, value if type(value) in (int, float) else str(value))
         for key, value in settings
-        if value not in (None, "", {})
+        if value not in (None, "", {}) and not (custom and key.startswith("model.") and key != "model.vocab_size")
     ]
     page.table(
         "settings", "The run's config, resolved.", [Column("key"), Column("value", ".12g")], changes, folded=True
@@ -84,7 +92,7 @@ def overview(run: RunFolder) -> str:
     summary = run.read_json("summary.json") if run.is_finished() else None
     page = Page(f"Run {run.path}")
     _add_answer(page, config, history, summary, None)
-    page.paragraph(" ".join(run_sentences.on_training(config, run.read_json("data.json"), history, summary)))
+    page.paragraph(" ".join(run_sentences.on_training(run, config, history, summary)))
     return page.fragment()
 
 
@@ -137,8 +145,14 @@ def _add_losses(page: Page, config: Config, history: History, summary: Json | No
         run_figures.by_position(page, summary)
 
 
+def _add_frobenius_norms(page: Page, history: History) -> None:
+    prefix, first, last = "norms/frobenius/", history.rows[0], history.last
+    rows = [(key.removeprefix(prefix), first[key], last[key]) for key in last if key.startswith(prefix)]
+    columns = [Column("weight"), Column("at the start", ".3f"), Column(f"before step {last['step']:,}", ".3f")]
+    page.table("layers", "The Frobenius norm of each weight. `metrics.jsonl` has them for every step.", columns, rows)
+
+
 def _add_norms(page: Page, config: Config, history: History, measured: Json | None) -> None:
-    page.heading("How large the weights grew")
     run_figures.norms(page, history)
     last = history.last
     if measured is None or measured["log_s_L"] is None:

@@ -9,7 +9,8 @@ from jaxntp.analysis.premises import outside_the_class
 from jaxntp.certificates import sentences
 from jaxntp.certificates.assumptions import FEW_DOCUMENTS
 from jaxntp.config import Config
-from jaxntp.model.decoder import count_params
+from jaxntp.runs import model_record
+from jaxntp.runs.folder import RunFolder
 from jaxntp.study.history import History
 
 Json = dict[str, Any]
@@ -42,13 +43,19 @@ def on_proved(proved: Json) -> str:
     return " ".join(lines)
 
 
-def on_training(config: Config, record: Json, history: History, summary: Json | None) -> list[str]:
+def on_training(run: RunFolder, config: Config, history: History, summary: Json | None) -> list[str]:
+    record, (name, parameters) = run.read_json("data.json"), model_record.name_and_size(run, config)
     step, splits = history.last["step"], record["splits"]
     lines = [
-        f"A {config.model.description} model of {count_params(config.model):,} parameters took {step:,} steps"
+        f"A {name} model of {parameters:,} parameters took {step:,} steps"
         + ("" if summary else f" of {config.train.steps:,}, and is unfinished,")
         + f" on {splits['train']['documents']:,} documents."
     ]
+    if loss := model_record.read(run)["loss"]:
+        lines.append(
+            f"It was trained on the loss {loss['name']}, which is what the curve of each training batch shows. Every "
+            "other loss on this page is cross-entropy."
+        )
     if skipped := (summary or {}).get("skipped_steps"):
         lines.append(f"The gradient overflowed float16 in {skipped:,} of the steps, which changed no weight.")
     if not history.evaluations:

@@ -1,0 +1,181 @@
+"""A user's own Linen module as a language model: checking it, scoring with it, and sampling from it.
+
+All that it must answer is `module.apply(variables, ids, segment_ids, positions)`, with the next token's logits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxntp.batch import Batch, whole_rows
+from jaxntp.config.checks import require
+from jaxntp.errors import UserError
+from jaxntp.model import inference, interface
+from jaxntp.model.decoder import Params
+from jaxntp.model.execution import Execution
+from jaxntp.model.sampling import draw
+
+T = TypeVar("T")
+
+DECODER_ONLY = (
+    "the per-layer norms B and C, the Lipschitz product, Li et al.'s bound, compression and its bounds, constraints, "
+    "fine-tuning with train.init_from, and export"
+)
+"""What needs the layout of `jaxntp.Decoder`."""
+_CALL = "It is called as module.apply(variables, ids, segment_ids, positions), on int32 arrays (rows, length)"
+_CPU_TOKENS, _MOST_TOKENS, _MOST_LOGITS = 2**9, 2**13, 2**28
+"""On one device at a time. Nothing is known of the module's activations, and all its logits exist at once."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CustomModel:
+    module: nn.Module
+    length: int
+    """Of the sequences that it is initialized on."""
+    vocabulary: int
+    """The width of its logits."""
+
+    @classmethod
+    def checked(cls, module: Any, length: int) -> CustomModel:
+        """Refuses a module that cannot be trained. It is only traced, so nothing is computed."""
+        require(
+            isinstance(module, nn.Module),
+            f"model is a {type(module).__name__}, not an instance of a Flax Linen module. Give one such as MyModel().",
+        )
+        ids = jax.ShapeDtypeStruct((1, length), jnp.int32)
+        with explaining_errors("The model cannot be initialized", _CALL):
+            variables = jax.eval_shape(module.init, jax.random.key(0), ids, ids, ids)
+        require(
+            not (others := sorted(set(variables) - {"params"})),
+            f"The model keeps variables in {', '.join(others)}, and only the collection `params` is trained and saved. "
+            "Use layers without state, such as LayerNorm in place of BatchNorm.",
+        )
+        require(bool(jax.tree.leaves(variables)), "The model has no parameters to train.")
+        return cls(module, length, _logits_width(module, interface.param_shapes(module, length), length))
+
+    def check_length(self, length: int) -> None:
+        _logits_width(self.module, self.shapes, length)
+
+    @functools.cached_property
+    def shapes(self) -> Params:
+        return interface.param_shapes(self.module, self.length)
+
+    def rows_per_device(self, length: int, execution: Execution) -> int:
+        tokens = _CPU_TOKENS if execution.platform == "cpu" else _MOST_TOKENS
+        return max(1, min(tokens, _MOST_LOGITS // self.vocabulary) // length)
+
+    def map_logits(self, read: Callable[[Array, Array], T], params: Params, batch: Batch, execution: Execution) -> T:
+        """What `read(logits, targets)` finds at each position, and 0 on padding.
+
+        Each document of a packed row is scored alone, at the start of a row of padding. So its score cannot depend on
+        its neighbours, even if the module ignores `segment_ids`. That takes a pass for each document in a row.
+        """
+        segments, columns = batch["segment_ids"], jnp.arange(batch["inputs"].shape[1])
+        roll = jax.vmap(functools.partial(jnp.roll, axis=0))
+
+        def read_finite(logits: Array, targets: Array) -> T:
+            """A token that is ruled out by -inf would make its term of the entropy NaN."""
+            return read(jnp.where(logits == -jnp.inf, jnp.finfo(jnp.float32).min, logits), targets)
+
+        def of_segment(number: Array) -> T:
+            own = segments == number
+            start, real = own.argmax(1), (columns < own.sum(1, keepdims=True)).astype(jnp.int32)
+            alone = Batch(
+                inputs=roll(batch["inputs"], -start) * real,
+                targets=roll(batch["targets"], -start) * real,
+                segment_ids=real,
+                positions=columns * real,
+                weights=real.astype(jnp.float32),
+            )
+            found, _ = inference.map_logits(read_finite, params, self.module, alone, execution)
+            return jax.tree.map(lambda values: jnp.where(own, roll(values, start), 0), found)
+
+        def add_segment(number: Array, found: T) -> T:
+            return jax.tree.map(jnp.add, found, of_segment(number))
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_segment, jnp.int32(1)))
+        return jax.lax.fori_loop(1, segments.max() + 1, add_segment, zeros)
+
+    def logits(self, params: Params, ids: Int[Array, "rows length"]) -> Float[Array, "rows length vocab"]:
+        """Of rows that each hold one text. Short ones are padded, since a module may know only one length."""
+        return _logits(self, params, ids, ids.shape[1])
+
+    def generate(
+        self,
+        params: Params,
+        prompt: Sequence[int],
+        *,
+        tokens: int,
+        context: int,
+        choices: int,
+        temperature: float,
+        top_k: int | None,
+        seed: int,
+    ) -> Iterator[int]:
+        """As `sampling.generate`, but with no cache: each token takes a pass over the last `context` tokens."""
+        text, rng = list(prompt), np.random.default_rng(seed)
+        for _ in range(tokens):
+            window = np.asarray(text[-context:], np.int32)
+            logits = _logits(self, params, np.pad(window, (0, context - len(window)))[None], len(window))
+            text.append(draw(np.asarray(logits[0, len(window) - 1], np.float64)[:choices], temperature, top_k, rng))
+            yield text[-1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(model: CustomModel, params: Params, ids: Array, tokens: int) -> Array:
+    """Only the first `tokens` of each row are text."""
+    length = ids.shape[1]
+    padded = jnp.pad(ids, ((0, 0), (0, max(0, model.length - length))))
+    columns = jnp.broadcast_to(jnp.arange(padded.shape[1]), padded.shape)
+    real = (columns < tokens).astype(jnp.int32)
+    batch: Any = {"inputs": padded, "segment_ids": real, "positions": columns * real}
+    return interface.logits(model.module, params, batch)[:, :length]
+
+
+def _logits_width(module: nn.Module, params: Params, length: int) -> int:
+    ids = jax.ShapeDtypeStruct((3, length), jnp.int32)
+    dropout = "; the `dropout` key exists only in training, so write deterministic=not self.has_rng('dropout')"
+    with explaining_errors(f"The model cannot read sequences of {length:,} tokens", _CALL + dropout):
+        logits = jax.eval_shape(module.apply, {"params": params}, ids, ids, ids)
+    shape = getattr(logits, "shape", None)
+    require(
+        shape is not None and shape[:-1] == ids.shape and jnp.issubdtype(logits.dtype, jnp.floating),
+        f"Given ids of shape {ids.shape}, the model returned "
+        + (f"a {type(logits).__name__}" if shape is None else f"{logits.dtype} of shape {shape}")
+        + f". It must return only floating-point logits of shape (3, {length}, vocab_size).",
+    )
+    return logits.shape[-1]
+
+
+def traced_loss(loss: Any, length: int, vocabulary: int) -> Any:
+    """The loss's jaxpr. Refuses a loss that does not give one value for each token."""
+    require(callable(loss), f"loss is a {type(loss).__name__}. Give a function loss(logits, batch).")
+    batch = whole_rows(np.zeros((3, length + 1), np.int32))
+    logits = jax.ShapeDtypeStruct((3, length, vocabulary), jnp.float32)
+    call = f"It is called under jit as loss(logits, batch), where the batch has the keys {', '.join(batch)}"
+    with explaining_errors("The loss cannot be computed", call):
+        jaxpr, values = jax.make_jaxpr(loss, return_shape=True)(logits, batch)
+    require(
+        (shape := getattr(values, "shape", type(values).__name__)) == (3, length),
+        f"The loss returned {shape} for logits of shape {logits.shape}. It must return one value for each token, of "
+        f"shape (3, {length}); the step weights and averages them.",
+    )
+    return jaxpr
+
+
+@contextlib.contextmanager
+def explaining_errors(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the user's code may raise anything
+        raise UserError(f"{what} ({type(error).__name__}: {error}). {remedy}.") from error
