@@ -21,17 +21,19 @@ _MAX_LOGITS = 2**28
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a Hugging Face folder or a hub id")
-    parser.add_argument("--length", type=int, help=f"tokens in a row (default: the model's context, up to {_LENGTH})")
+    parser.add_argument("model", metavar="MODEL", help="A run folder, a Hugging Face folder or a hub id.")
     parser.add_argument(
-        "--cuts", type=int, metavar="K", help="positions to try (default: all, unless the model is big)"
+        "--length", type=int, help=f"Tokens in a sequence. By default, the model's context, up to {_LENGTH}."
+    )
+    parser.add_argument(
+        "--cuts", type=int, metavar="K", help="How many positions to try. By default all, unless the model is big."
     )
     parser.add_argument(
         "--attention",
         choices=("auto", "reference", "blocked", "pallas", "cudnn", "splash"),
-        help="default: the model's own setting",
+        help="The attention kernel. By default, the model's own.",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the random tokens (default: 0)")
+    parser.add_argument("--seed", type=int, default=0, help="Seeds the random tokens. Default: 0.")
     add_json_flag(parser)
 
 

@@ -58,7 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         for name, (symbol, meaning, default) in quantities.items():
             flags = [f"-{symbol}"] * (len(symbol) == 1) + [flag(name)]
             kind = int if isinstance(default, int) else float
-            group.add_argument(*flags, type=kind, metavar=symbol, help=f"{meaning} (default: {default})")
+            group.add_argument(
+                *flags, type=kind, metavar=symbol, help=f"{meaning[0].upper()}{meaning[1:]}. Default: {default}."
+            )
 
 
 def run(args: argparse.Namespace) -> None:

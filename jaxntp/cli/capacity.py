@@ -27,16 +27,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="SETTING",
-        help="a preset, FILE.yaml or run folder, then key=value overrides such as model.layers=4 model.width=128",
+        help="A preset, FILE.yaml or run folder, then key=value overrides such as model.layers=4 model.width=128.",
     )
-    parser.add_argument("--length", type=int, metavar="T", help="rows of an input (default: data.seq_len less --steps)")
-    output = parser.add_mutually_exclusive_group()
-    output.add_argument("--steps", type=int, metavar="T'", help="tokens of a trace (default: half of data.seq_len)")
-    output.add_argument("--classifier", action="store_true", help="bound a binary classifier of real sequences instead")
-    add_ties_flag(parser)
-    parser.add_argument("--error", type=float, default=0.1, metavar="EPSILON", help="the error to reach (default: 0.1)")
     parser.add_argument(
-        "--failure", type=float, default=0.01, metavar="DELTA", help="the chance of missing it (default: 0.01)"
+        "--length", type=int, metavar="T", help="The length of an input. By default, data.seq_len less --steps."
+    )
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument(
+        "--steps", type=int, metavar="T'", help="Tokens in a chain of thought. By default, half of data.seq_len."
+    )
+    output.add_argument(
+        "--classifier", action="store_true", help="Bound a binary classifier of real sequences instead."
+    )
+    add_ties_flag(parser)
+    parser.add_argument(
+        "--error", type=float, default=0.1, metavar="EPSILON", help="The error rate to reach. Default: %(default)s."
+    )
+    parser.add_argument(
+        "--failure",
+        type=float,
+        default=0.01,
+        metavar="DELTA",
+        help="The probability of missing it. Default: %(default)s.",
     )
     add_json_flag(parser)
 

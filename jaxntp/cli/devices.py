@@ -18,10 +18,10 @@ from jaxntp.machine import cache_folder
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("many hosts", "Run the same command on each. Without these, nothing is detected.")
-    group.add_argument("--cluster", choices=("tpu", "slurm"), help="take the job's layout from Cloud TPU or Slurm")
-    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    group.add_argument("--processes", type=int, metavar="N", help="how many processes there are, with --coordinator")
-    group.add_argument("--process-id", type=int, metavar="I", help="this process, from 0, with --coordinator")
+    group.add_argument("--cluster", choices=("tpu", "slurm"), help="Take the job's layout from Cloud TPU or Slurm.")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="The address at which process 0 listens.")
+    group.add_argument("--processes", type=int, metavar="N", help="With --coordinator: the number of processes.")
+    group.add_argument("--process-id", type=int, metavar="I", help="With --coordinator: this process's index, from 0.")
 
 
 def set_up_process(args: argparse.Namespace, *configs: Config) -> None:

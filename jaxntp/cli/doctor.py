@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="SETTING",
-        help="as for train; with no preset or file, the model is GPT-2 124M, or miniNTP-7 on a CPU",
+        help="As for train. With no preset or file, the model is GPT-2 124M, or miniNTP-7 on a CPU.",
     )
     add_json_flag(parser)
     add_cluster_flags(parser)

@@ -17,10 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help="a (traces help), b (they cannot) or descent (trains 48 small softmax models); default: a b",
+        help="`a` (traces help), `b` (they cannot) or `descent` (trains 48 small softmax models). Default: a b.",
     )
-    parser.add_argument("--out", type=Path, default="experiments", metavar="DIR", help="gets NAME.json and NAME.png")
-    parser.add_argument("--seed", type=int, default=0, help="default: 0; descent uses the next one too")
+    parser.add_argument(
+        "--out", type=Path, default="experiments", metavar="DIR", help="The folder for NAME.json and NAME.png."
+    )
+    parser.add_argument("--seed", type=int, default=0, help="The seed; descent also uses the next one. Default: 0.")
     add_json_flag(parser)
 
 

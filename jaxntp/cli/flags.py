@@ -20,6 +20,7 @@ _REQUIRED = inspect.Parameter.empty
 
 
 def add_positionals(parser: argparse.ArgumentParser, function: Callable[..., Any], *names: str) -> None:
+    """Take these arguments without a flag."""
     for name in names:
         settings = _settings(declarations(function)[name], defaults(function)[name], _help(function, name))
         several, optional = settings.pop("action", None) == "append", not settings.pop("required")
@@ -32,9 +33,8 @@ def add_flags(parser: argparse._ActionsContainer, function: Callable[..., Any], 
     added = {"self", "progress", *(action.dest.removeprefix("no_") for action in parser._actions)}
     rest = [name for name in default if name not in added]
     for name in names or [name for name in rest if name in declared]:
-        parser.add_argument(
-            flag(name, default[name]), **_settings(declared[name], default[name], _help(function, name))
-        )
+        settings = _settings(declared[name], default[name], _help(function, name))
+        parser.add_argument(flag(name, default[name]), **settings)
     if not names and set(READER_KEYS) <= set(rest):
         _add_reader_flags(parser.add_argument_group("reading text"))
 

@@ -18,7 +18,7 @@ stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object instead of text.")
 
 
 def print_json(result: Any) -> None:

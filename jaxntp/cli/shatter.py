@@ -24,7 +24,9 @@ _FORMATS = (".png", ".pdf", ".svg")
 
 def add_ties_flag(parser: argparse.ArgumentParser) -> None:
     choices = ("average", "leftmost", "rightmost")
-    parser.add_argument("--ties", choices=choices, default="average", help="a head's tie rule (default: average)")
+    parser.add_argument(
+        "--ties", choices=choices, default="average", help="What a head does when scores tie. Default: %(default)s."
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,26 +34,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     def add_kind(name: str, summary: str, *, default: int, own: tuple[str, str, int, str]) -> argparse.ArgumentParser:
         kind = kinds.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sizes = [("--groups", "n", default, "weights that store labels"), ("--rounds", "L", default, "digits in each")]
+        sizes = [
+            ("--groups", "n", default, "How many weights store labels"),
+            ("--rounds", "L", default, "Digits in each of those weights"),
+        ]
         for flag, symbol, value, meaning in [*sizes, own]:
-            kind.add_argument(flag, type=int, default=value, metavar=symbol, help=f"{meaning} (default: {value})")
-        kind.add_argument("--labelings", metavar="N|all", default="auto", help="default: all if quick, else a sample")
+            kind.add_argument(flag, type=int, default=value, metavar=symbol, help=f"{meaning}. Default: {value}.")
+        kind.add_argument(
+            "--labelings",
+            metavar="N|all",
+            default="auto",
+            help="How many labelings to check. By default all, if that is quick.",
+        )
         kind.add_argument(
             "--precision",
             choices=("auto", "float32", "float64", "exact"),
             default="auto",
-            help="default: the cheapest that is certain to be right",
+            help="The arithmetic. By default, the cheapest that is certain to be right.",
         )
         add_ties_flag(kind)
-        kind.add_argument("--seed", type=int, default=0, help="of the sample and of the example shown (default: 0)")
-        kind.add_argument("--figure", type=Path, metavar="FILE", help="draw where each head looks (.png, .pdf, .svg)")
+        kind.add_argument(
+            "--seed", type=int, default=0, help="Seeds the sample of labelings and the example shown. Default: 0."
+        )
+        kind.add_argument(
+            "--figure", type=Path, metavar="FILE", help="Draw where each head looks, as .png, .pdf or .svg."
+        )
         add_json_flag(kind)
         return kind
 
-    add_kind("retrieval", "n L floor(lg(T - 1)) sequences", default=2, own=("--length", "T", 5, "rows of a sequence"))
-    add_kind("scratchpad", "n L m prompts, by their answers", default=1, own=("--prompts", "m", 3, "table columns"))
-    bits = add_kind("bit-extraction", "n L r points, by ReLUs", default=2, own=("--bits", "r", 2, "bits of a digit"))
-    bits.add_argument("--marker", action="store_true", help="make a generator, whose prompts mark a position")
+    add_kind(
+        "retrieval", "n L floor(lg(T - 1)) sequences", default=2, own=("--length", "T", 5, "The length of a sequence")
+    )
+    add_kind(
+        "scratchpad",
+        "n L m prompts, by their answers",
+        default=1,
+        own=("--prompts", "m", 3, "Columns of the table of labels"),
+    )
+    bits = add_kind("bit-extraction", "n L r points, by ReLUs", default=2, own=("--bits", "r", 2, "Bits in a digit"))
+    bits.add_argument("--marker", action="store_true", help="Build a generator, whose prompts mark a position.")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -19,8 +19,8 @@ from jaxntp.runs.folder import MAY_CHANGE, RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("words", nargs="*", metavar="SETTING", help="a preset or FILE.yaml, then key=value overrides")
-    parser.add_argument("--out", metavar="RUN", help="the run's folder or gs:// path (default: one under runs/)")
+    parser.add_argument("words", nargs="*", metavar="SETTING", help="A preset or FILE.yaml, then key=value overrides.")
+    parser.add_argument("--out", metavar="RUN", help="The run's folder or gs:// path. By default, one under runs/.")
     add_data_flag(parser)
     add_json_flag(parser)
     add_cluster_flags(parser)
