@@ -33,14 +33,18 @@ class ErrorBar(Result):
     """Student's t interval over documents. Its `kind` is "estimate": it is not proved."""
 
     kind: str
+    """Always "estimate"."""
     lower: float
+    """The lower end."""
     upper: float
+    """The upper end."""
 
 
 class UpperBound(Result):
     """An upper bound on an expected loss or error rate."""
 
     value: float
+    """The bound."""
     vacuous: bool
     """Whether guessing would meet it."""
     terms: dict[str, float]
@@ -71,11 +75,15 @@ class Bound(UpperBound):
     width: float
     """The range of one sample's loss."""
     top_1_error: UpperBound
+    """A bound on how often the next token is not the model's likeliest."""
     top_10_error: UpperBound
+    """A bound on how often it is not among the ten likeliest."""
     assumptions: list[str]
+    """What must be true for it to hold."""
     per: str | None = None
     """Whether each `document` or each `token` weighs alike."""
     lower: float | None = None
+    """The interval's lower end."""
     upper: float | None = None
     """`value`, unless the cap cuts so much that it would mislead."""
     capped: int | None = None
@@ -83,6 +91,7 @@ class Bound(UpperBound):
     uncapped: float | None = None
     """The measured mean without the cap."""
     error_bar: ErrorBar | None = None
+    """An estimate to set beside the proved interval."""
     documents: int | None = None
     """How many were scored, where the samples are tokens."""
     more_to_halve: int | None = None
@@ -97,8 +106,11 @@ class Withheld(Result):
     """A bound that is not given, because its assumptions are known to fail."""
 
     name: str
+    """Its name in the protocol."""
     target: str
+    """The text whose loss it would be about."""
     reason: str
+    """Why it is not given."""
 
 
 class Certificate(Result):
@@ -107,11 +119,15 @@ class Certificate(Result):
     statement: str
     """The headline's statement."""
     headline: Headline
+    """The one result to quote."""
     error_bar: ErrorBar | None
+    """An estimate to set beside the headline's proved interval."""
     delta: float
     """The headline, and each of the `bounds` by itself, holds with probability 1 - delta."""
     bounds: list[Bound]
+    """Everything that is proved."""
     withheld: list[Withheld]
+    """The bounds that are not given, with the reasons."""
     counted_as: str
     """What the held-out text is: `clusters`, `documents`, `running_text` or `near_copies`."""
     read_limit: int | None
@@ -127,11 +143,15 @@ class Certificate(Result):
     counted: dict[str, dict[str, int]]
     """Each split's `documents` and `tokens`, and the documents `left_out`."""
     notes: list[str]
+    """Sentences on how to read the result."""
     declared: dict[str, Any]
     """What only the run could tell, such as its step and its weights' hash."""
     fingerprints: dict[str, str]
+    """Digests that identify the text."""
     protocol: dict[str, Any]
+    """The statistical settings, which were fixed before any text was scored."""
     format_version: int
+    """Of `certificate.json`."""
 
 
 class CompressionCertificate(Certificate):
@@ -161,6 +181,7 @@ class Verification(CompressionCertificate):
     largest_difference: float | None
     """Between a stored figure and its recomputed one."""
     own_weights_rescored: bool
+    """Whether the run's own weights were scored again."""
 
 
 class Gain(Result):
@@ -169,7 +190,9 @@ class Gain(Result):
     gain: float
     """As measured."""
     lower: float
+    """The lower end of the proved interval."""
     upper: float
+    """The upper end of the proved interval."""
     winner: str | None
     """A or B; or None if the interval holds 0, which means undecided and not equal."""
 
@@ -178,17 +201,20 @@ class ClippedGain(Gain):
     """The same, where no document's gain or loss counts as more than `clip`."""
 
     clip: float
+    """That limit, in bits per byte."""
 
 
 class ComparedModel(Result):
     """One side of a comparison."""
 
     bits_per_byte: float
+    """Its loss on the scored text."""
     capped: int
     """Documents that cost it 8 bits per byte or more."""
     not_round_tripped: int
     """Documents that its tokenizer does not give back."""
     step: int | None
+    """Its run's checkpoint."""
     sha256: str
     """Of its weights."""
     length: int
@@ -199,13 +225,17 @@ class Comparison(Gain):
     """An interval for the bits per byte that model B saves over model A."""
 
     statement: str
+    """The result, in words."""
     kind: str
     """Always "certificate"."""
     delta: float
+    """The probability that anything proved is false."""
     models: dict[str, ComparedModel]
     """Under "A" and "B"."""
     documents: int
+    """How many were scored."""
     bytes: int
+    """Their size in UTF-8."""
     unscored: int
     """Documents that remained when scoring stopped early."""
     left_out: int
@@ -213,13 +243,21 @@ class Comparison(Gain):
     weight_limit: int
     """A document weighs as at most this many bytes."""
     share_past_limit: float
+    """The share of bytes beyond that limit in their documents."""
     counted_as: str
+    """What the text is, as in a `Certificate`."""
     read_limit: int | None
+    """How many of the source's first documents were read, if not all."""
     near_copies: None
+    """Always None."""
     fingerprint: str
+    """A digest that identifies the text."""
     assumptions: list[str]
+    """What must be true for the interval to hold."""
     notes: list[str]
+    """Sentences on how to read the result."""
     clipped_gain: ClippedGain | None = None
+    """The interval for the clipped gain, if it was asked for."""
 
 
 def typed(kind: type[R], report: Report) -> R:
