@@ -13,7 +13,7 @@ import jax
 from etils import epath
 
 from jaxntp.config import ModelConfig
-from jaxntp.config.checks import require, require_whole
+from jaxntp.config.checks import require
 from jaxntp.data import hub, load_tokenizer
 from jaxntp.errors import UserError
 from jaxntp.hf.pretrained import ADAPTER_FILES, Placement, hub_files, read_pretrained
@@ -38,7 +38,6 @@ def load_sharded(
 
     A run of a user's own module needs `custom`, from `custom_model_of`.
     """
-    require_whole("step", step, 1, 2**31 - 1)
     run, placement = RunFolder.at(model), placement or _on_one_device
     if run.holds_run() and not (run.path / compressed.NAME).exists():
         return _load_run(run, placement, step, custom)
