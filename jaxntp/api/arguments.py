@@ -34,7 +34,7 @@ SIZE = Range(at_least=1, at_most=2**20)
 
 
 @contextlib.contextmanager
-def calling(show: bool, less_memory: str | None = None) -> Iterator[None]:
+def user_facing(show: bool, less_memory: str | None = None) -> Iterator[None]:
     """Show progress if asked, and raise whatever the user can mend as a `UserError`."""
     display = progress.shown() if show else contextlib.nullcontext()
     with root_logger_kept(), fresh_listings(), display, explaining_failures(less_memory):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any, NamedTuple
 
 from jaxntp.analysis.bound import bound_model, bound_setting
-from jaxntp.api.arguments import Model, Sources, Step, as_json, calling, sources, with_reader
+from jaxntp.api.arguments import Model, Sources, Step, as_json, sources, user_facing, with_reader
 from jaxntp.api.models import loaded, require_decoder
 from jaxntp.bounds import Setting
 from jaxntp.bounds.ranges import check_ranges
@@ -125,7 +125,7 @@ def bound(
         require(not measuring, "--data, --step and --sample-rows measure a model. Give a MODEL.")
         report, unknown = _calculated(given), QUANTITIES
     else:
-        with calling(progress):
+        with user_facing(progress):
             report = _measured(model, sources(data), step, sample_rows, given, options)
         unknown = CONSTANTS if report["data"]["origin"] == "training" else OF_THE_DATA | CONSTANTS
     values = report["setting"] | {"weight_norm": report["layers"][0].get("B"), "max_logit": report["layers"][0]["C"]}

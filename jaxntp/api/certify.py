@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from etils import epath
 
-from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, calling, sources, with_reader
+from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, sources, user_facing, with_reader
 from jaxntp.api.models import custom_model_name, loaded
 from jaxntp.certificates.results import Certificate, Comparison, CompressionCertificate, Verification
 from jaxntp.config import MeshConfig, ModelConfig
@@ -78,7 +78,7 @@ def certify(
         The `statement`, the `headline` interval, the other `bounds`, and those that are `withheld` with the reason.
         For a run that is compressed it is a `CompressionCertificate`, which also describes the `compressed` file.
     """
-    with calling(progress, _LESS_MEMORY):
+    with user_facing(progress, _LESS_MEMORY):
         from jaxntp import hosts
         from jaxntp.certificates import bundle, compression, own_weights
         from jaxntp.study.report import write_after
@@ -146,7 +146,7 @@ def compare(
         The `statement`, and the `gain` with its `lower` and `upper` end. The `winner` is "A", "B", or None if that is
         undecided, which does not mean that they are equal.
     """
-    with calling(progress, _LESS_MEMORY):
+    with user_facing(progress, _LESS_MEMORY):
         from jaxntp.certificates import comparison
 
         limit = int(weight_limit or comparison.DEFAULT_WEIGHT_LIMIT)
@@ -185,7 +185,7 @@ def verify(
         `problems`. With the corpus at hand, also all that `certify` returns.
     """
     require(isinstance(run, str | os.PathLike), f"A {type(run).__name__} is not a run. Give a Run, or its folder.")
-    with calling(progress):
+    with user_facing(progress):
         from jaxntp.certificates import bundle, compression, verification
 
         folder = RunFolder.at(run)

@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from jaxntp.api.arguments import calling
+from jaxntp.api.arguments import user_facing
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.config.loading import build_config, dotted, preset_settings
@@ -28,5 +28,5 @@ def configure(preset: epath.PathLike | None = None, overrides: Mapping[str, Any]
         isinstance(preset, str | os.PathLike | None),
         "The first argument is a preset or a YAML file. Give settings as configure(overrides={...}).",
     )
-    with calling(False):
+    with user_facing(False):
         return build_config(preset_settings(None if preset is None else os.fspath(preset)), dotted(overrides))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
-from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, calling, sources, with_reader
+from jaxntp.api.arguments import SIZE, Model, Reader, Sources, Step, sources, user_facing, with_reader
 from jaxntp.api.models import loaded
 from jaxntp.config import MeshConfig
 from jaxntp.config.checks import Declared, require
@@ -98,7 +98,7 @@ def evaluate(
     asked = list(lengths) if isinstance(lengths, Iterable) else [] if lengths is None else [lengths]
     for length in asked:
         Declared.of(Annotated[int, SIZE]).check("A length", length)
-    with calling(progress, "Lower --batch-size or --lengths, or raise --fsdp."):
+    with user_facing(progress, "Lower --batch-size or --lengths, or raise --fsdp."):
         from jaxntp.hardware.mesh import build_mesh, param_shardings
         from jaxntp.scoring.perplexity import score_lengths, text_to_score
 

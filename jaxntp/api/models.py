@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from etils import epath
 
-from jaxntp.api.arguments import Model, Step, calling
+from jaxntp.api.arguments import Model, Step, user_facing
 from jaxntp.api.runs import Run
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
@@ -44,7 +44,7 @@ def load(
     Returns:
         The weights, with their config and tokenizer.
     """
-    with calling(progress):
+    with user_facing(progress):
         return loaded(model, step)
 
 
@@ -67,7 +67,7 @@ def export(
     Returns:
         The folder and its files.
     """
-    with calling(progress):
+    with user_facing(progress):
         from jaxntp.hf import export as exporting
 
         require_decoder(run, "Export")

@@ -9,7 +9,7 @@ import pickle
 import subprocess
 import sys
 
-from jaxntp.api.arguments import calling
+from jaxntp.api.arguments import user_facing
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError, explaining_failures
@@ -35,7 +35,7 @@ def plan(config: Config, target: str, *, progress: bool = False) -> Plan:
     """
     require(isinstance(config, Config), f"config is a {type(config).__name__}. Give what jaxntp.configure returns.")
     found = find_target(target)
-    with calling(progress):
+    with user_facing(progress):
         if has_compiler(found):
             _log.info("compiling the train step for %s", found.name)
         worker = subprocess.run(

@@ -126,7 +126,7 @@ def prepare(
         require_whole("The number of shares", share[1], 1, _MOST_SHARES)
         require_whole("The share, counted from 0,", share[0], 0, share[1] - 1)
     config = arguments.with_reader(DataConfig(), reader, seq_len=seq_len)
-    with arguments.calling(progress):
+    with arguments.user_facing(progress):
         from jaxntp import data
         from jaxntp.data.dataset_splits import sources_by_split
         from jaxntp.data.locations import located

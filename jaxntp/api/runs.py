@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from etils import epath
 
-from jaxntp.api.arguments import calling
+from jaxntp.api.arguments import user_facing
 from jaxntp.config import Config
 from jaxntp.config.checks import require
 from jaxntp.errors import UserError
@@ -54,7 +54,7 @@ class Run:
         """The steps that `step=` can choose, oldest first."""
         from jaxntp.runs.checkpoints import saved_steps
 
-        with calling(False):
+        with user_facing(False):
             return sorted(saved_steps(self._folder.path))
 
     @property
@@ -92,7 +92,7 @@ def open_run(path: epath.PathLike, *, model: Any = None) -> Run:
     Returns:
         The run, which `load`, `evaluate`, `certify` and `compare` take as a model.
     """
-    with calling(False):
+    with user_facing(False):
         folder = RunFolder.at(path)
         require(folder.holds_run(), f"{folder.path} is not a run. Give the folder that `train` wrote.")
         folder.read_config()  # for its refusal of a newer format
@@ -116,7 +116,7 @@ def report(folder: Annotated[epath.PathLike, Flag("RUN|DIR")], *, progress: bool
     """
     from jaxntp.study.report import write_report
 
-    with calling(progress):
+    with user_facing(progress):
         return _for_users(write_report(RunFolder.at(folder)))
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from etils import epath
 
-from jaxntp.api.arguments import Sources, calling, sources
+from jaxntp.api.arguments import Sources, sources, user_facing
 from jaxntp.config.checks import require, require_whole
 from jaxntp.config.loading import dotted
 from jaxntp.options import Flag, public
@@ -75,7 +75,7 @@ def sweep(
     Returns:
         Each run's folder, status and proved interval.
     """
-    with calling(progress):
+    with user_facing(progress):
         given = dotted(overrides) | ({"data.train": listed} if (listed := sources(data)) else {})
         planned = load_sweep(os.fspath(design), given, None if seeds is None else [*seeds])
         require_whole("--cell", cell, 0, len(planned.cells) - 1)

@@ -11,7 +11,7 @@ import optax
 from etils import epath
 
 from jaxntp import hosts
-from jaxntp.api.arguments import calling
+from jaxntp.api.arguments import user_facing
 from jaxntp.api.runs import Run, open_run
 from jaxntp.batch import Batch
 from jaxntp.certificates.own_weights import for_summary
@@ -71,7 +71,7 @@ def train(
             failures.append(error)
             return True
 
-    with calling(progress, _LESS_MEMORY):
+    with user_facing(progress, _LESS_MEMORY):
         outcome = training.train(
             config,
             out,
@@ -106,7 +106,7 @@ def batches(
         Step 0 is the first row of `metrics.jsonl`. No batch holds text of the test split.
     """
     _require_config(config)
-    with calling(progress):
+    with user_facing(progress):
         config, start = run_inputs.with_start(config, None)
         inputs = run_inputs.new_inputs(config, start(), documents)
         rows_at = inputs.batches(inputs.mixture())

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import jaxntp
 from jaxntp import progress
-from jaxntp.api.arguments import calling
+from jaxntp.api.arguments import user_facing
 from jaxntp.errors import Stopped, UserError
 from jaxntp.options import on_command_line
 
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parse = parser.parse_args if parser._subparsers else parser.parse_intermixed_args
     args = parse(words[1:])
     try:
-        with on_command_line(), calling(True):
+        with on_command_line(), user_facing(True):
             return command.run(args) or 0
     except UserError as error:
         print(f"jaxntp {name}: error: {error}", file=sys.stderr)
