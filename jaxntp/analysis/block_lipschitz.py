@@ -1,4 +1,4 @@
-"""How much each block of a decoder can stretch a change of its input: sound upper bounds and a measured lower one."""
+"""The Lipschitz constant of each decoder block: proved upper bounds, and a measured lower bound."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def sound_blocks(params: Params, config: ModelConfig) -> list[SoundBlock]:
     require_covered(Proof.LIPSCHITZ, config, params)
     log_radii = proved_chain(params, config).log_radii if config.features.norm == "none" else None
     if log_radii is not None and log_radii.max() > _LARGEST_LOG_RADIUS:
-        raise NotCoveredError("Without normalization, the bound on this model's activations is too large to hold.")
+        raise NotCoveredError("Without normalization, the bound on this model's activations overflows.")
     return _of_each_layer(functools.partial(_sound_block, params, config, log_radii), config)
 
 

@@ -1,4 +1,4 @@
-"""The Lipschitz constant from embeddings to logits: proved from the weights, and approached from below by ascent."""
+"""The whole model's Lipschitz constant: an upper bound from the weights, and a lower one by gradient ascent."""
 
 from __future__ import annotations
 

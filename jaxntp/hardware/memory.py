@@ -1,4 +1,4 @@
-"""Choose what a config leaves to the machine: the type of the matmuls, the microbatch, what is kept."""
+"""Choose the settings that depend on the device: the matmuls' type, the microbatch size and what remat saves."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def check_batch(config: Config, mesh: Mesh) -> None:
         require(
             (rows or 0) % shards == 0,
             f"train.{name} ({rows}) is not a multiple of mesh.data x mesh.fsdp ({shards}), the number of devices "
-            "that share the rows. Change one of them.",
+            "that share a batch. Change one of them.",
         )
 
 

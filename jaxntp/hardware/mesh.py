@@ -1,4 +1,4 @@
-"""Lay devices out as (data, fsdp, tensor), and say where weights and rows live on them."""
+"""Build the (data, fsdp, tensor) device mesh, and the shardings of the weights and of a batch."""
 
 from __future__ import annotations
 

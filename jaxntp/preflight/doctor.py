@@ -1,4 +1,4 @@
-"""Examine a machine: its devices, every kernel against the reference, and a few train steps. Every host calls."""
+"""`jaxntp doctor`: check the devices, every attention kernel and a few train steps. Every host must call it."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _kernels(shape: Shape, device: Any, max_logit: bool, problems: list[str]) ->
     # One tile that is too large for the chip is no problem. A kernel that runs in none of its forms is.
     running = {family(name) for name, trial in trials.items() if trial.fault is None}
     problems += [
-        f"The attention of {name} was rejected, because {trial.fault}. Runs go on without it. Please report this."
+        f"The {name} attention kernel was rejected, because {trial.fault}. Runs go on without it. Please report this."
         for name, trial in trials.items()
         if trial.wrong or family(name) not in running
     ]

@@ -1,4 +1,4 @@
-"""What a run needs of its hardware: from compiling its step if the target's compiler is here, else by arithmetic."""
+"""`jaxntp plan`: the memory and FLOPs that a run needs, from the target's compiler or else from an estimate."""
 
 from __future__ import annotations
 
@@ -107,11 +107,11 @@ def _remedies(config: Config, execution: Execution, target: Target, rows_per_dev
     if estimate_memory(model, execution, 0) < target.memory:
         if rows_per_device > 1:
             fewer = max(rows for rows in range(1, rows_per_device) if rows_per_device % rows == 0)
-            remedies.append(f"Take fewer rows in a pass: train.microbatch_size={fewer * shards} or less.")
+            remedies.append(f"Use smaller microbatches: train.microbatch_size={fewer * shards} or less.")
         if not model.remat:
             remedies.append("Recompute activations: model.remat=true.")
         if model.attention == "reference":
-            remedies.append("Do without the length x length logits: model.attention=auto.")
+            remedies.append("Avoid storing the length x length attention logits: model.attention=auto.")
         if rows_per_device == 1:
-            remedies.append("Shorten data.seq_len, or split each row's activations with mesh.tensor.")
+            remedies.append("Shorten data.seq_len, or split the activations with mesh.tensor.")
     return [*remedies, "Choose a larger target."]
