@@ -35,6 +35,8 @@ class LengthScore(Result):
     """The precision of the matmuls."""
     cut: str
     """A sentence that says how the text was cut into windows."""
+    leak: str | None
+    """If your own module sees what it must not, such as later tokens, a sentence that says so."""
 
 
 class Evaluation(Result):

@@ -10,11 +10,14 @@ import dataclasses
 import hashlib
 import logging
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import flax
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
 
 from jaxntp.config import Config
 from jaxntp.config.checks import require
@@ -66,12 +69,28 @@ def describe_loss(loss: Any, config: Config) -> Record | None:
 
 
 def _program(jaxpr: Any) -> Record:
-    """The text of a jaxpr holds addresses and sets, which differ from process to process."""
-    words = sorted(re.findall(r"[\w.+-]+", re.sub(r"0x[0-9a-f]+", "", str(jaxpr))))
+    """A hash of the operations, in order, and of the arrays among them, such as a mask that NumPy built."""
+    # Addresses, and the order in which a set is printed, differ from process to process.
+    text = re.sub(r"0x[0-9a-f]+", "", str(jaxpr))
+    text = re.sub(r"\{(?! lambda)([^{}]*)\}", lambda found: str(sorted(re.split(r",\s*", found[1]))), text)
+    digest = hashlib.sha256(text.encode())
+    for constant in _constants(jaxpr):
+        is_key = isinstance(constant, jax.Array) and jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     return {
-        "program": hashlib.sha256(" ".join(words).encode()).hexdigest(),
+        "program": digest.hexdigest(),
         "traced_with": [jax.__version__, flax.__version__, jax.devices()[0].device_kind, jax.device_count()],
     }
+
+
+def _constants(node: Any) -> Iterator[Any]:
+    """Those of a jaxpr and of the jaxprs inside it. Of anything else, none."""
+    yield from getattr(node, "consts", ())
+    for equation in getattr(node, "eqns", ()):
+        yield from (operand.val for operand in equation.invars if isinstance(operand, Literal))
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                yield from _constants(inner)
 
 
 def read(run: RunFolder) -> Record:
@@ -102,7 +121,7 @@ def require_same(run: RunFolder, described: Record) -> None:
             require(given is None, f"{run.path} was trained with {_DEFAULTS[part]}. Leave out {part}=.")
             continue
         trained = f"{run.path} was trained with the {part} {stored['name']}, which was given in Python"
-        remedy = f"To resume it, give the same one to jaxntp.train(config, out, {part}=...)."
+        remedy = f"To train another, give a new folder. To resume, give the same one to jaxntp.train(..., {part}=...)."
         if part == "model":
             remedy += (
                 " To evaluate, certify, compare or sample, use the Run that jaxntp.open_run(path, model=...) returns. "

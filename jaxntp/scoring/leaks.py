@@ -23,17 +23,20 @@ from jaxntp.model.execution import Execution
 from jaxntp.runs.language_model import LanguageModel
 
 _CUTS = 64
-"""The most positions from which the later tokens are changed."""
+"""How many random positions the later tokens are changed from."""
 _PROJECTIONS = 8
 _TOLERANCE = 1e-4
 """A relative change of the predicted probabilities below this is taken for rounding."""
 
 
-def find_leak(model: LanguageModel, mesh: Mesh) -> str | None:
-    """A sentence that says what the model sees and must not, or None. Our own decoder is not tested here."""
+def find_leak(model: LanguageModel, mesh: Mesh, length: int | None = None) -> str | None:
+    """A sentence that says what the model sees and must not, or None. Our own decoder is not tested here.
+
+    `length` is that of the sequences, by default the model's context.
+    """
     if model.custom is None:
         return None
-    program, length, vocabulary = _program(model.custom, mesh), model.context, model.tokenizer.vocab_size
+    program, length, vocabulary = _program(model.custom, mesh), length or model.context, model.tokenizer.vocab_size
     rows, rng = 2 * Execution(mesh=mesh).row_shards, np.random.default_rng(0)
     ids, columns = rng.integers(vocabulary, size=(rows, length + 1)), np.arange(length + 1)
 
@@ -66,7 +69,8 @@ def find_leak(model: LanguageModel, mesh: Mesh) -> str | None:
         if (seen := moved(predict(np.where(columns < cut, ids, other_ids())))[:, :cut]).any():
             return (
                 f"The model is not causal: its prediction at position {seen.any(0).argmax()} changes with the tokens "
-                f"from position {cut} on, so it sees later tokens and its loss means nothing. Mask them."
+                f"from position {cut} on, so it sees later tokens and its loss means nothing. Mask them, and train "
+                "again in a new folder."
             )
     for cut in cuts:
         if (seen := moved(predict(ids, cut))[:, :cut]).any():
@@ -78,8 +82,9 @@ def find_leak(model: LanguageModel, mesh: Mesh) -> str | None:
 
 
 def _cuts(length: int, rng: np.random.Generator) -> list[int]:
-    """All positions of a short sequence. Of a long one, the two ends and a random sample."""
-    ends = {cut for cut in (1, 2, length - 1) if 0 < cut < length}
+    """All positions of a short sequence. Of a long one, the two ends, the edges of chunks, and a random sample."""
+    chunk = max(16, 2 ** (length.bit_length() - 6))
+    ends = {cut for cut in (1, 2, length - 1, *range(chunk, length, chunk)) if 0 < cut < length}
     return sorted(ends.union(rng.permutation(np.arange(1, length))[:_CUTS].tolist()))
 
 

@@ -103,6 +103,8 @@ def score_lengths(
     for length, rows in zip(lengths, tables, strict=True):
         score = evaluate(model.params, network, rows, execution, batch_size=batch_size, stage=f"length {length}")
         require(math.isfinite(score.loss), f"The loss at length {length} is {score.loss}. The weights have diverged.")
+        if leak := find_leak(model, mesh, length):
+            _log.warning("%s", leak)
         sizes = text.sizes
         if sizes is not None and text.packing == "truncate":
             sizes = scored_text.truncated_bytes(text.documents, sizes, model.tokenizer, length)
@@ -118,6 +120,7 @@ def score_lengths(
                 "bytes": size,
                 "dtype": "the model's own" if model.custom else np.dtype(execution.dtype).name,
                 "cut": _how_it_was_cut(text, length, stride or length, begin_token),
+                "leak": leak,
             }
         )
     return results
@@ -132,8 +135,6 @@ def _how_to_run(
     require(dtype is None, "Your own module chooses its precision itself. Leave out --dtype.")
     for length in lengths:
         model.custom.check_length(length)
-    if leak := find_leak(model, mesh):
-        _log.warning("%s", leak)
     return model.custom, Execution(mesh=mesh)
 
 

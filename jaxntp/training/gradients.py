@@ -50,7 +50,7 @@ def loss_and_gradient(
     `shardings` are those of the weights on the `mesh`.
     """
     size, total = len(batch["inputs"]), batch["weights"].sum()
-    microbatch, copies = microbatch or size, 1 if mesh is None or mesh.size > mesh.shape["data"] else mesh.size
+    microbatch, copies = microbatch or size, _independent_copies(model, mesh, batch["inputs"].shape[1])
     if size % microbatch or microbatch % copies:
         raise UserError(
             f"A microbatch of {microbatch} sequences must divide the batch ({size}), and be a multiple of the number "
@@ -65,6 +65,14 @@ def loss_and_gradient(
     if scale is None:
         return value, max_logits, gradient
     return value / scale, max_logits, optax.tree.scale(1 / scale, gradient)
+
+
+def _independent_copies(model: nn.Module, mesh: Mesh | None, length: int) -> int:
+    """The devices, if each holds the whole model and the model does not place arrays on the mesh itself; or else 1."""
+    if mesh is None or not 1 < mesh.size == mesh.shape["data"]:
+        return 1
+    with on_mesh(mesh):
+        return 1 if interface.constrains_sharding(model, mesh.size, length) else mesh.size
 
 
 def _on_each_copy(summed: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxntp.config import Config, TrainConfig
+from jaxntp.config.checks import require
 from jaxntp.model.changes import Change, Coefficients, Directions
 from jaxntp.model.decoder import Params, param_axes
 from jaxntp.model.execution import EXACT, Execution
@@ -71,7 +72,7 @@ def make_optimizer(
             roles = Roles() if change else _roles_by_axes(axes)
             orthogonalize = scale_by_muon(axes, train.muon_momentum, execution)
         else:
-            roles, input_axes = _roles_by_shape(model, max(config.data.seq_len, config.eval_len))
+            roles, input_axes = _roles_by_shape(model, max(config.data.seq_len, config.eval_len), train.optimizer)
             orthogonalize = scale_any_by_muon(input_axes, train.muon_momentum)
         clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
         given = optax.chain(
@@ -89,10 +90,10 @@ def _roles_by_axes(axes: Params) -> Roles:
     )
 
 
-def _roles_by_shape(model: nn.Module, length: int) -> tuple[Roles, dict[str, int | None]]:
+def _roles_by_shape(model: nn.Module, length: int, optimizer: str) -> tuple[Roles, dict[str, int | None]]:
     """Also how many leading axes of each weight are its inputs: 0 for a vector, and None if that cannot be told.
 
-    Muon leaves to AdamW what it cannot tell, tables of embeddings, and any matrix as long as the vocabulary.
+    Muon leaves to AdamW tables of embeddings, and any matrix as long as the vocabulary.
     """
     params, vocab = param_shapes(model, length), vocab_size(model, length)
     shapes = {path_name(path): weight.shape for path, weight in jax.tree.leaves_with_path(params)}
@@ -104,6 +105,13 @@ def _roles_by_shape(model: nn.Module, length: int) -> tuple[Roles, dict[str, int
     def is_table(name: str) -> bool:
         return vocab in shapes[name] or bool(_TABLE.search(name.rpartition("/")[2]))
 
+    unclear = [name for name, count in input_axes.items() if count is None and not is_table(name)]
+    require(
+        optimizer != "muon" or not unclear,
+        f"Muon needs to know which axes of a weight are its inputs, and the shapes of {', '.join(unclear[:4])} do not "
+        "tell, as with layers stacked by nn.scan. Give optimizer=optax.contrib.muon(...) with its "
+        "muon_weight_dimension_numbers, or set train.optimizer=adamw.",
+    )
     return Roles(
         decayed=where(lambda name: input_axes[name] != 0),
         embedding=where(lambda name: shapes[name][:-1] == (vocab,) and not name.endswith("kernel")),

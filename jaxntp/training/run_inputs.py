@@ -7,9 +7,10 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
+import numpy as np
 
 from jaxntp import data
 from jaxntp.batch import Batch
@@ -56,7 +57,11 @@ def with_model(config: Config, module: nn.Module | None) -> tuple[Config, Custom
     if module is None:
         return config, None
     if type(module) is Decoder:
-        return dataclasses.replace(config, model=module.config), None
+        given: dict[str, Any] = {
+            "attention": module.attention or module.config.attention,
+            "dtype": module.config.dtype if module.dtype is None else np.dtype(module.dtype).name,
+        }
+        return dataclasses.replace(config, model=dataclasses.replace(module.config, **given)), None
     asked, default = config.flat(), Config().flat()
     for key in (*(f"constraints.{name}" for name in config.constraints.caps), *_DECODER_ONLY):
         require(asked[key] == default[key], f"{key} works only for jaxntp's own decoder. Leave it out, or model=.")

@@ -26,6 +26,7 @@ from jaxntp.model.custom import CustomModel
 from jaxntp.model.decoder import param_shapes
 from jaxntp.model.execution import Execution
 from jaxntp.runs import checkpoints, model_record
+from jaxntp.runs.checkpoints import saved_steps
 from jaxntp.runs.folder import RunFolder
 from jaxntp.training import run_inputs
 from jaxntp.training.from_config import abstract_state, init_state, make_step, starting_loss_scale
@@ -80,12 +81,14 @@ def opened(config: Config, out: epath.PathLike, given: Overrides) -> Iterator[Op
 
 def _set_up(run: SharedRun, config: Config, given: Overrides) -> OpenRun:
     folder, stored, optimizer = run.folder, run.stored_config, given.optimizer
+    # A run without a checkpoint starts again, so a module that failed at its first step may be mended.
+    has_trained = stored is not None and run.decide(lambda: folder.is_finished() or bool(saved_steps(folder.path)))
 
     # Check the model, read the text and check the rest, before anything is written.
     with run.checking():
         config, custom = run_inputs.with_model(config, given.model)
         code = {"model": model_record.describe_model(custom)}
-        if stored is not None:
+        if has_trained:
             model_record.require_same(folder, code)
     config, start = run_inputs.with_start(config, stored)
     adam = optimizer is None and config.train.optimizer == "adamw" and not config.train.freezes_base
@@ -106,7 +109,7 @@ def _set_up(run: SharedRun, config: Config, given: Overrides) -> OpenRun:
             require_covered(Proof.NORMS, config.model)
         code["loss"] = model_record.describe_loss(given.loss, config)
         described = describe_optimizer(optimizer, custom.shapes if custom else param_shapes(config.model))
-        if stored is not None:
+        if has_trained:
             model_record.require_same(folder, {"loss": code["loss"]})
             require_same_optimizer(folder, described)
     run.require_agreement(
@@ -138,6 +141,7 @@ def _set_up(run: SharedRun, config: Config, given: Overrides) -> OpenRun:
         _record_training(folder, inputs, mixture)
         if stored is None:
             inputs.corpus.save(folder.path)
+        if not has_trained:
             write_optimizer(folder, described)
             model_record.write(folder, code)
         # Until `config.yaml` exists the folder is not a run, and a start that was killed is done again.

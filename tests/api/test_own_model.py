@@ -19,7 +19,9 @@ from jaxntp.config import MeshConfig, ModelConfig
 from jaxntp.hardware.mesh import build_mesh
 from jaxntp.model.custom import CustomModel
 from jaxntp.runs.language_model import LanguageModel
+from jaxntp.runs.model_record import describe_model
 from jaxntp.scoring.leaks import find_leak
+from jaxntp.training.run_inputs import with_model
 
 BYTES = 258
 
@@ -208,5 +210,57 @@ def test_a_module_that_sees_later_tokens_gets_no_interval_and_no_comparison(conf
     with pytest.raises(jaxntp.UserError, match=r"B cannot be compared.*later tokens"):
         jaxntp.compare(run, cheat)
     caplog.clear()
-    jaxntp.evaluate(cheat)
-    assert "later tokens" in caplog.text
+    assert "later tokens" in jaxntp.evaluate(cheat)["results"][0]["leak"] and "later tokens" in caplog.text
+
+
+def test_a_leak_only_at_the_edges_of_chunks_is_found_at_the_length_that_is_scored():
+    custom = CustomModel.checked(Bigram(lambda x, *_: x.at[:, 127:-1:128].add(x[:, 128::128])), 16)
+    params = {"Embed_0": {"embedding": np.random.default_rng(0).normal(size=(BYTES, BYTES)).astype(np.float32)}}
+    model = LanguageModel(ModelConfig(vocab_size=BYTES), params, data.load_tokenizer("bytes"), 16, custom=custom)
+    mesh = build_mesh(MeshConfig(data=1), custom)
+    assert find_leak(model, mesh) is None and "position 127" in find_leak(model, mesh, 256)
+
+
+def masked_by(mask):
+    return Bigram(lambda x, *_: jnp.einsum("qk,rkv->rqv", mask(), x))
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (lambda: jnp.arange(16)[:, None] >= jnp.arange(16), lambda: jnp.arange(16) >= jnp.arange(16)[:, None]),
+        (lambda: np.tri(16), lambda: np.tri(16, k=1)),
+        (lambda: jax.jit(lambda: jnp.exp(np.tri(16)))(), lambda: jax.jit(lambda: jnp.exp(np.tri(16, k=1)))()),
+    ],
+)
+def test_another_mask_makes_another_module(one, other):
+    first, again, second = (describe_model(CustomModel.checked(masked_by(mask), 16)) for mask in (one, one, other))
+    assert first == again != second
+
+
+def test_a_module_that_failed_before_any_checkpoint_may_be_mended_and_may_shard_its_activations(configure, tmp_path):
+    config = configure({"train.steps": 3, "mesh.data": 4})
+    with pytest.raises(jaxntp.UserError, match="diverged"):
+        jaxntp.train(config, tmp_path / "run", model=Bigram(lambda x, *_: x * jnp.nan))
+    mended = Bigram(lambda x, *_: nn.with_logical_constraint(x, ("batch", None, None)))
+    with nn.logical_axis_rules([("batch", "data")]):
+        assert len(jaxntp.train(config, tmp_path / "run", model=mended).metrics) == 3
+        assert jaxntp.open_run(tmp_path / "run", model=mended).model.step == 3
+
+
+def test_a_decoders_own_settings_become_the_configs(configure):
+    config = configure()
+    model = with_model(config, jaxntp.Decoder(config.model, attention="blocked", dtype=jnp.bfloat16))[0].model
+    assert (model.attention, model.dtype) == ("blocked", "bfloat16")
+
+
+def test_muon_refuses_stacked_layers_and_does_not_leave_them_to_adamw(configure, tmp_path):
+    class Stacked(nn.Module):
+        @nn.compact
+        def __call__(self, ids, segment_ids, positions):
+            stack = self.param("stack", nn.initializers.normal(), (2, 8, 8))
+            return nn.Dense(BYTES)(nn.Embed(BYTES, 8)(ids) @ stack[0] @ stack[1])
+
+    with pytest.raises(jaxntp.UserError, match="shapes of stack do not tell"):
+        jaxntp.train(configure({"train.optimizer": "muon"}), tmp_path / "run", model=Stacked())
+    assert list(tmp_path.iterdir()) == []
