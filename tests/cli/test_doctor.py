@@ -76,7 +76,11 @@ def test_the_table_names_a_wrong_kernel_and_an_idle_gpu_and_the_steps_still_run(
     monkeypatch.setattr(tpu, "attend", lambda inputs, tile, scale: blocked.attend(inputs._replace(segment_ids=None)))
     status, out, _ = command("doctor", *TINY)
     assert status == 1 and "No problem" not in out
-    for words in ("tpu:128 was rejected, because its output differs", "JAX is not using it", "unknown for this device"):
+    for words in (
+        "tpu:128 attention kernel was rejected, because its output differs",
+        "JAX is not using it",
+        "unknown for this device",
+    ):
         assert words in out
 
 

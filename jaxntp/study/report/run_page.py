@@ -64,6 +64,8 @@ def build(run: RunFolder, model: LanguageModel | None = None) -> Page:
             _add_frobenius_norms(page, history)
         else:
             _add_norms(page, config, history, measured)
+    else:
+        page.paragraph("This run tracked no norms (train.track_norms=false).")
     if (sample := read_sample(run)) is not None:
         page.heading("A sample")
         page.verbatim(sample)

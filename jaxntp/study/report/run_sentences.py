@@ -86,11 +86,6 @@ def on_training(run: RunFolder, config: Config, history: History, summary: Json 
 def on_theorem(measured: Json | None, config: Config) -> str:
     if reason := outside_the_class(config.model):
         return f"Li et al.'s Theorem 4.22 says nothing about this model, so its value is not given. {reason}"
-    if not config.train.track_norms:
-        return (
-            "This run tracked no norms (train.track_norms=false), so Li et al.'s formulas are left out. "
-            "`jaxntp bound` measures the norms of its last weights and evaluates them."
-        )
     if not (measured and measured["bounds"]):
         return "`jaxntp bound` evaluates Li et al.'s formula (Theorem 4.22) for these weights."
     formula, guessing = measured["bounds"][0], math.log(config.model.vocabulary)
