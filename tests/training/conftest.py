@@ -6,16 +6,13 @@ import pytest
 
 
 @pytest.fixture
-def start(tmp_path_factory):
+def start():
     """Start `jaxntp WORDS...` as a real process, with `devices` CPU devices. Whatever is left running is killed."""
     started = []
-    compiled = tmp_path_factory.getbasetemp() / "compiled"
 
     def launch(*words, devices=1, prefix=(), **variables):
         environment = os.environ | {
             "JAX_NUM_CPU_DEVICES": str(devices),
-            "JAX_COMPILATION_CACHE_DIR": str(compiled),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             **{name: str(value) for name, value in variables.items()},
         }
         command = [*prefix, sys.executable, "-m", "jaxntp", *map(str, words)]
