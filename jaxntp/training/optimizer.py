@@ -36,8 +36,15 @@ def learning_rate_schedule(config: TrainConfig, peak: float | None = None) -> op
     if flat is None:
         return optax.warmup_cosine_decay_schedule(first, peak, warmup, max(config.steps, warmup + 1), last)
     rising = optax.linear_schedule(first, peak, warmup) if warmup else optax.constant_schedule(peak)
-    falling = optax.linear_schedule(peak, last, config.steps - flat, flat)
-    return lambda step: jnp.where(step < flat, rising(step), jnp.minimum(rising(step), falling(step)))
+    decay = [flat, config.steps - flat]
+
+    def schedule(step: Any) -> Any:
+        # Hidden from the compiler, which would otherwise round a run's steps differently for some of its lengths.
+        start, length = jax.lax.optimization_barrier(jnp.array(decay, jnp.int32))
+        falling = (peak - last) * (1 - jnp.clip(step - start, 0, length) / length) + last
+        return jnp.where(step < start, rising(step), jnp.minimum(rising(step), falling))
+
+    return schedule
 
 
 class ChangeState(NamedTuple):
