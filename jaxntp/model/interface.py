@@ -102,14 +102,16 @@ def computes_in_float16(model: nn.Module, length: int) -> bool:
     return ":f16[" in str(_trace(model, length))
 
 
-def constrains_sharding(model: nn.Module, sequences: int, length: int) -> bool:
+def constrains_sharding(model: nn.Module, params: Params, batch: Batch) -> bool:
     """Whether it would do so even on one device's share of a batch. A model with a fast path knows not to."""
-    return fast_path(model) is None and "sharding_constraint" in str(_trace(model, length, sequences))
+    if fast_path(model) is not None:
+        return False
+    return "sharding_constraint" in str(jax.make_jaxpr(lambda params: logits(model, params, batch))(params))
 
 
-def _trace(model: nn.Module, length: int, sequences: int = 1) -> Any:
-    ids = jax.ShapeDtypeStruct((sequences, length), jnp.int32)
-    return jax.make_jaxpr(model.apply)({"params": param_shapes(model, length)}, ids, ids, ids)
+def _trace(model: nn.Module, length: int) -> Any:
+    forward = jax.make_jaxpr(lambda params: model.apply({"params": params}, *_one_sequence(length)))
+    return forward(param_shapes(model, length))
 
 
 def _init_boxed(model: nn.Module, key: Array, length: int) -> Params:

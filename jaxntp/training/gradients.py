@@ -50,7 +50,7 @@ def loss_and_gradient(
     `shardings` are those of the weights on the `mesh`.
     """
     size, total = len(batch["inputs"]), batch["weights"].sum()
-    microbatch, copies = microbatch or size, _independent_copies(model, mesh, batch["inputs"].shape[1])
+    microbatch, copies = microbatch or size, _independent_copies(model, params, batch, mesh)
     if size % microbatch or microbatch % copies:
         raise UserError(
             f"A microbatch of {microbatch} sequences must divide the batch ({size}), and be a multiple of the number "
@@ -67,12 +67,12 @@ def loss_and_gradient(
     return value / scale, max_logits, optax.tree.scale(1 / scale, gradient)
 
 
-def _independent_copies(model: nn.Module, mesh: Mesh | None, length: int) -> int:
+def _independent_copies(model: nn.Module, params: Params, batch: Batch, mesh: Mesh | None) -> int:
     """The devices, if each holds the whole model and the model does not place arrays on the mesh itself; or else 1."""
     if mesh is None or not 1 < mesh.size == mesh.shape["data"]:
         return 1
     with on_mesh(mesh):
-        return 1 if interface.constrains_sharding(model, mesh.size, length) else mesh.size
+        return 1 if interface.constrains_sharding(model, params, batch) else mesh.size
 
 
 def _on_each_copy(summed: Callable[..., Any]) -> Callable[..., Any]:

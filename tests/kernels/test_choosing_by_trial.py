@@ -126,7 +126,10 @@ def test_a_kernel_that_failed_to_run_brings_no_warning_and_gets_another_chance(f
 
 def test_a_kernel_that_takes_the_device_down_is_named_and_alone_left_out_of_the_next_start(field, monkeypatch):
     traced = field({128: (does_not_compile, 0.1), 256: (right, 0.5)})
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"tpu:128 was tried.*Start again"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match=r"tpu:128 attention kernel was tried.*Start again"),
+    ):
         patch.setattr(race, "_device_answers", lambda: False)
         chosen()
     assert (chosen(), traced) == ("tpu:256", [128, 256])
